@@ -1,0 +1,1 @@
+from rollbook.episodes.tracker import Tracker

@@ -1,0 +1,1 @@
+"""Counting: the tracker, the episode table and its summaries. Imports nothing else of ours."""

@@ -1,0 +1,65 @@
+"""Rows of torch or JAX arrays, gathered where they live so that no step waits for a device."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rollbook.episodes.table import Array
+
+
+def is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
+
+
+def is_jax(value: Any) -> bool:
+    return "jax" in sys.modules and isinstance(value, getattr(sys.modules["jax"], "Array", ()))
+
+
+def to_host(value: Any) -> Array:
+    """Any array as a NumPy one. Waits for its device."""
+    if not is_torch(value):
+        array = np.asarray(value)
+        # JAX's bfloat16 is a type that NumPy knows only as raw bytes.
+        return array.astype(np.float32) if array.dtype.kind == "V" and is_jax(value) else array
+    tensor = value.detach().cpu()
+    if tensor.dtype is sys.modules["torch"].bfloat16:
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy())
+
+
+class DeviceRows:
+    """A bounded block on the device of `like`. Rows are copied in, as simulators reuse buffers."""
+
+    def __init__(self, like: Any, capacity: int):
+        self.kind = (like.dtype, like.device)
+        self.rows: list[int] = []
+        if is_torch(like):
+            # A tensor made in inference mode could not be written outside it.
+            with sys.modules["torch"].inference_mode(False):
+                self._block = like.new_zeros((capacity, *like.shape))
+        else:
+            self._block = sys.modules["jax"].numpy.broadcast_to(like, (capacity, *like.shape))
+
+    def put(self, row: int, value: Any) -> None:
+        if is_torch(value):
+            self._block[len(self.rows)].copy_(value.detach())
+        else:
+            self._block = _jax_put()(self._block, len(self.rows), value)
+        self.rows.append(row)
+
+    def transfer(self) -> tuple[list[int], Array]:
+        """The row numbers put since the last transfer, and their values."""
+        rows, self.rows = self.rows, []
+        # Slicing a JAX array would compile once per length.
+        block = self._block[: len(rows)] if is_torch(self._block) else self._block
+        return rows, to_host(block)[: len(rows)].copy()
+
+
+@cache
+def _jax_put() -> Callable[[Any, int, Any], Any]:
+    import jax
+
+    return jax.jit(lambda block, row, value: block.at[row].set(value), donate_argnums=0)

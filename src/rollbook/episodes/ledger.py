@@ -1,0 +1,178 @@
+"""Settling blocks of rows into episodes. All the counting rules are here."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rollbook.episodes.block import ABSENT, Block
+from rollbook.episodes.columns import Accumulator, Column
+from rollbook.episodes.segments import Segments
+from rollbook.episodes.table import CORE_COLUMNS, NEVER, Array, Rows, join_rows, take_rows
+
+ENDS = np.array(["truncated", "terminated"], object)
+REASONS = np.array(["invalid", "partial"], object)
+
+
+class Ledger:
+    """Each env's open episode, and the ended ones that nobody has taken yet."""
+
+    def __init__(
+        self, num_envs: int, next_step: bool, columns: Mapping[str, Column], first_episode: int
+    ):
+        self._next_step = next_step
+        self._returns = np.zeros(num_envs)
+        self._last_ticks = np.zeros(num_envs, np.int64)
+        self._awaits_reset = np.zeros(num_envs, bool)
+        self._next_id = first_episode + num_envs
+        self._unproven: Array | None = np.ones(num_envs, bool)  # No whole episode so far.
+        self._finished: list[Rows] = []
+        self._excluded: list[Rows] = []
+        self.ids = first_episode + np.arange(num_envs, dtype=np.int64)
+        self.lengths = np.zeros(num_envs, np.int64)
+        self.partial = np.zeros(num_envs, bool)
+        self.accumulators = {name: Accumulator(c.reduce, num_envs) for name, c in columns.items()}
+        self.totals = dict.fromkeys(("finished", "cut", "partial", "invalid", "reset_only"), 0)
+        self.early_until = int(NEVER)
+        self.waiting = 0
+
+    def settle(self, block: Block, origin: float) -> None:
+        size = len(block)
+        rewards, terminated = block.rewards.take(size), block.terminated.take(size)
+        done = terminated | block.truncated.take(size)
+        first_ticks = np.array(block.first_ticks, np.int64)
+        positions = None if block.positions is None else block.positions[:size]
+
+        if positions is None and block.idle is None and not self._ends_on_a_reset_row(done):
+            segments = Segments(done.shape, done.ravel().nonzero()[0])
+            skipped, lengths = self._count_regular(segments, done)
+        else:
+            counted = self._counted_cells(done, positions, block.idle and block.idle.take(size))
+            cells = (done & counted).ravel().nonzero()[0]
+            if positions is not None:
+                cells = cells[(first_ticks[:, None] + positions).ravel()[cells].argsort()]
+            segments = Segments(done.shape, cells)
+            skipped = (~counted).ravel().nonzero()[0]
+            lengths = segments.reduce(np.add, self.lengths, counted, 0)
+
+        rewards.ravel()[skipped] = 0
+        rows, envs = segments.rows, segments.envs
+        new_ids = np.arange(self._next_id, self._next_id + len(segments))
+        self._next_id += len(segments)
+        ended = {
+            "episode": segments.hand_over(self.ids, new_ids),
+            "step": first_ticks[rows] + (envs if positions is None else positions[rows, envs]),
+            "env": envs,
+            "episode_return": segments.reduce(np.add, self._returns, rewards, 0),
+            "length": lengths,
+            "end": ENDS.take(terminated[rows, envs].view(np.uint8)),
+            "time": (np.array(block.times) - origin)[rows],
+        }
+        for name, (values, seen_lane) in block.columns.items():
+            seen = seen_lane.take(size)
+            seen.ravel()[skipped] = False
+            ended[name] = self.accumulators[name].settle(segments, values.take(size), seen)
+
+        partial = np.zeros(len(segments), bool)
+        if self.partial.any():
+            partial = segments.hand_over(self.partial, partial)
+        self._note_first_episodes(envs, first_ticks, rows, partial)
+        self._note_last_ticks(first_ticks, positions)
+        self._file(ended, partial)
+
+    def cut(self, mask: Array, time: float) -> None:
+        """The masked envs start afresh. Whatever they had open does not score."""
+        envs = (mask & (self.lengths > 0)).nonzero()[0]
+        self._awaits_reset &= ~mask
+        self.partial &= ~mask
+        if not len(envs):
+            return
+        rows = {
+            "episode": self.ids[envs],
+            "step": self._last_ticks[envs],
+            "env": envs,
+            "episode_return": self._returns[envs],
+            "length": self.lengths[envs],
+            "end": np.full(len(envs), "cut", object),
+            "time": np.full(len(envs), time),
+            **{name: column.cut(envs) for name, column in self.accumulators.items()},
+            "reason": np.full(len(envs), "cut", object),
+        }
+        self._excluded.append(rows)
+        self.totals["cut"] += int(rows["length"].sum())
+        self.waiting += len(envs)
+        self._returns[envs] = self.lengths[envs] = 0
+        self.ids[envs] = np.arange(self._next_id, self._next_id + len(envs))
+        self._next_id += len(envs)
+
+    def take(self) -> tuple[Rows, Rows | None]:
+        """The finished and the excluded rows since the last call."""
+        finished, excluded = self._finished or [self._no_rows()], self._excluded
+        self._finished, self._excluded, self.waiting = [], [], 0
+        return join_rows(finished), join_rows(excluded) if excluded else None
+
+    def _no_rows(self) -> Rows:
+        rows: Rows = {name: np.empty(0, dtype) for name, dtype in CORE_COLUMNS.items()}
+        return rows | {name: column.cut(rows["env"]) for name, column in self.accumulators.items()}
+
+    def _ends_on_a_reset_row(self, done: Array) -> bool:
+        return self._next_step and bool(
+            (done[0] & self._awaits_reset).any() or (done[1:] & done[:-1]).any()
+        )
+
+    def _count_regular(self, segments: Segments, done: Array) -> tuple[Array, Array]:
+        """Reset-only cells and episode lengths of full rows, from the ends alone."""
+        size, num_envs = done.shape
+        start_rows = self._awaits_reset - self.lengths
+        next_starts = segments.rows + (1 + self._next_step)
+        lengths = segments.rows + 1 - segments.hand_over(start_rows, next_starts)
+        np.subtract(size, start_rows, out=self.lengths)
+        if not self._next_step:
+            return np.empty(0, np.intp), lengths
+        following = (segments.rows + 1) * num_envs + segments.envs
+        within = following[: following.searchsorted(done.size)]
+        skipped = np.concatenate([self._awaits_reset.nonzero()[0], within])
+        self._awaits_reset = done[-1].copy()
+        self.lengths += self._awaits_reset
+        self.totals["reset_only"] += len(skipped)
+        return skipped, lengths
+
+    def _counted_cells(self, done: Array, positions: Array | None, idle: Array | None) -> Array:
+        """The cells that belong to an episode, for any pattern of absent and reset-only ones."""
+        present = np.ones(done.shape, bool) if positions is None else positions != ABSENT
+        counted = present.copy() if idle is None else present & ~idle
+        if self._next_step:
+            for row in range(len(done)):
+                counted[row] &= ~self._awaits_reset
+                np.copyto(self._awaits_reset, done[row] & counted[row], where=present[row])
+        self.totals["reset_only"] += int(np.count_nonzero(present) - np.count_nonzero(counted))
+        return counted
+
+    def _note_first_episodes(self, envs: Array, ticks: Array, rows: Array, partial: Array) -> None:
+        if self._unproven is None:
+            return
+        news = (self._unproven[envs] & ~partial).nonzero()[0]
+        self._unproven[envs[news]] = False
+        if not self._unproven.any():
+            firsts = news[np.unique(envs[news], return_index=True)[1]]
+            self.early_until, self._unproven = int(ticks[rows[firsts.max()]]), None
+
+    def _note_last_ticks(self, first_ticks: Array, positions: Array | None) -> None:
+        if positions is None:
+            self._last_ticks = np.arange(first_ticks[-1], first_ticks[-1] + len(self.ids))
+        else:
+            ticks = np.where(positions == ABSENT, 0, first_ticks[:, None] + positions)
+            self._last_ticks = np.maximum(self._last_ticks, ticks.max(axis=0))
+
+    def _file(self, ended: Rows, partial: Array) -> None:
+        self.waiting += len(partial)
+        scores = np.isfinite(ended["episode_return"]) & ~partial
+        if not scores.all():
+            excluded = take_rows(ended, ~scores)
+            reasons = excluded["reason"] = REASONS.take(partial[~scores].view(np.uint8))
+            for reason in REASONS:
+                self.totals[reason] += int(excluded["length"][reasons == reason].sum())
+            self._excluded.append(excluded)
+            ended = take_rows(ended, scores)
+        if len(ended["step"]):
+            self._finished.append(ended)
+            self.totals["finished"] += int(ended["length"].sum())

@@ -1,0 +1,79 @@
+"""A [time, env] block, cut into episodes."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rollbook.episodes.table import Array
+
+# From this width on, one NumPy call per row is cheaper than an index per cell.
+ROW_WISE_WIDTH = 160
+
+
+class Segments:
+    """The episode ends of one block, in the order in which they were delivered.
+
+    Both methods take per-env state, which they bring up to the block's end in place, and return
+    one value per end.
+    """
+
+    def __init__(self, shape: tuple[int, ...], cells: Array):
+        self.num_rows, self.num_envs = shape
+        self.rows = cells // self.num_envs
+        self.envs = cells - self.rows * self.num_envs
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def reduce(self, ufunc: np.ufunc, carry: Array, values: Array, identity: float) -> Array:
+        """Fold `values` over each episode.
+
+        Always strictly left to right: NumPy's pairwise sums would make a return's last bits depend
+        on where the blocks fall.
+        """
+        ended = np.empty(len(self), carry.dtype)
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.num_envs >= ROW_WISE_WIDTH:
+                for row, (span, envs) in zip(values, self._ends_by_row, strict=True):
+                    ufunc(carry, row, carry)
+                    ended[span] = carry[envs]
+                    carry[envs] = identity
+                return ended
+            ended.fill(identity)
+            totals = np.concatenate([carry, ended])
+            ufunc.at(totals, self._slots[:-1].ravel(), values.astype(carry.dtype, copy=False).ravel())
+        carry[:] = totals[self._slots[-1]]
+        return totals[self._slots[self.rows, self.envs]]
+
+    def hand_over(self, state: Array, successors: Any) -> Array:
+        """The `state` of each ended episode, where the one that follows end i gets successors[i]."""
+        earlier, later, last = self._links
+        ended = state[self.envs]
+        ended[later] = successors[earlier]
+        state[self.envs[last]] = successors[last]
+        return ended
+
+    @cached_property
+    def _ends_by_row(self) -> list[tuple[slice, Array]]:
+        edges = self.rows.searchsorted(np.arange(self.num_rows + 1)).tolist()
+        return [(span, self.envs[span]) for span in map(slice, edges, edges[1:])]
+
+    @cached_property
+    def _slots(self) -> Array:
+        """Each cell's episode: its env if open before the block, else num_envs + the end before."""
+        slots = np.zeros((self.num_rows + 1, self.num_envs), np.intp)
+        slots[0] = np.arange(self.num_envs)
+        slots[self.rows + 1, self.envs] = np.arange(self.num_envs, self.num_envs + len(self))
+        return np.maximum.accumulate(slots, axis=0, out=slots)
+
+    @cached_property
+    def _links(self) -> tuple[Array, Array, Array]:
+        """Pairs of consecutive ends of one env, and each env's last end."""
+        keys = (self.envs << 32) + np.arange(len(self))
+        keys.sort()
+        order, envs = keys & 0xFFFFFFFF, keys >> 32
+        followed = np.zeros(len(self), bool)
+        np.equal(envs[:-1], envs[1:], out=followed[:-1])
+        pairs = followed.nonzero()[0]
+        return order[pairs], order[pairs + 1], order[~followed]

@@ -1,0 +1,256 @@
+"""The episode table, and the windows on it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollbook.episodes.summary import OpenCounts, Summary, merge_open
+
+Array = NDArray[Any]
+Rows = dict[str, Array]
+
+CORE_COLUMNS: dict[str, type] = {
+    "episode": np.int64,
+    "step": np.int64,
+    "env": np.int64,
+    "episode_return": np.float64,
+    "length": np.int64,
+    "end": object,
+    "time": np.float64,
+}
+RESERVED_NAMES = {*CORE_COLUMNS, "iteration", "attempt", "reason", "evaluation", "mode"}
+NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a summary must know beyond the rows themselves."""
+
+    open_counts: OpenCounts = field(default_factory=dict)
+    early_until: int = 0  # The tick at which the last env finished its first episode.
+    shaped: bool = False
+
+
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    """Stack tables in order of step. A column that a part lacks is None there."""
+    parts = [part for part in parts if len(part["step"])] or parts[:1]
+    if len(parts) == 1:
+        rows = parts[0]
+    else:
+        rows = {}
+        for name in dict.fromkeys(itertools.chain(*parts)):
+            pieces = [p[name] if name in p else np.full(len(p["step"]), None) for p in parts]
+            rows[name] = np.concatenate(pieces)
+    steps = rows["step"]
+    if (steps[1:] < steps[:-1]).any():
+        return take_rows(rows, np.argsort(steps, kind="stable"))
+    return rows
+
+
+def take_rows(rows: Mapping[str, Array], index: Array | slice) -> Rows:
+    return {name: values[index] for name, values in rows.items()}
+
+
+class Episodes:
+    """Whole, finite episodes, one row each, in order of step.
+
+    The episodes of the same window that do not score are kept beside them, in `excluded`.
+    """
+
+    def __init__(self, rows: Rows, excluded: Rows | None = None, context: Context | None = None):
+        self.rows = rows
+        self.context = context or Context()
+        self._excluded = excluded if excluded and len(excluded["step"]) else None
+
+    @classmethod
+    def concat(cls, tables: Iterable[Episodes]) -> Episodes:
+        """Join tables, ordered by step."""
+        tables = list(tables)
+        if not tables:
+            return cls({name: np.empty(0, dtype) for name, dtype in CORE_COLUMNS.items()})
+        open_counts: OpenCounts = {}
+        for table in tables:
+            open_counts = merge_open(open_counts, table.context.open_counts)
+        # A later drain of the same clock knows better when its early phase ended.
+        current = [t for t in tables if t.context.open_counts.items() <= open_counts.items()]
+        context = Context(
+            open_counts,
+            max(table.context.early_until for table in current or tables),
+            any(table.context.shaped for table in tables),
+        )
+        excluded = [table._excluded for table in tables if table._excluded]
+        rows = join_rows([table.rows for table in tables])
+        return cls(rows, join_rows(excluded) if excluded else None, context)
+
+    def __add__(self, other: Episodes) -> Episodes:
+        return Episodes.concat([self, other])
+
+    def __len__(self) -> int:
+        return len(self.rows["step"])
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.rows)
+
+    @property
+    def ids(self) -> NDArray[np.int64]:
+        return self.rows["episode"]
+
+    @property
+    def returns(self) -> NDArray[np.float64]:
+        return self.rows["episode_return"]
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return self.rows["length"]
+
+    @property
+    def steps(self) -> NDArray[np.int64]:
+        return self.rows["step"]
+
+    @property
+    def envs(self) -> NDArray[np.int64]:
+        return self.rows["env"]
+
+    @property
+    def excluded(self) -> Episodes:
+        """This window's cut, partial and invalid episodes, each with its `reason`."""
+        none = {**take_rows(self.rows, slice(0)), "reason": np.empty(0, object)}
+        return Episodes(self._excluded or none)
+
+    @overload
+    def __getitem__(self, key: str) -> Array: ...
+    @overload
+    def __getitem__(self, key: slice | Array | list[int] | list[bool]) -> Episodes: ...
+    def __getitem__(self, key: Any) -> Array | Episodes:
+        """A column by name, or rows by slice, mask or indices (kept in order of step)."""
+        if isinstance(key, str):
+            if key not in self.rows:
+                raise KeyError(f"no column {key!r}; the columns are {', '.join(self.rows)}")
+            return self.rows[key]
+        if isinstance(key, int | np.integer):
+            raise TypeError("index episodes by column name, slice or mask, not by one integer")
+        excluded = None
+        if self._excluded and len(self):
+            # Each excluded row goes with the next episode to end, so a split shares them out.
+            chosen = np.zeros(len(self), bool)
+            chosen[key] = True
+            owner = np.searchsorted(self.steps, self._excluded["step"]).clip(max=len(self) - 1)
+            excluded = take_rows(self._excluded, chosen[owner])
+        return Episodes(join_rows([take_rows(self.rows, key)]), excluded, self.context)
+
+    def with_columns(self, **values: Any) -> Episodes:
+        """Set columns here and in `excluded`, each to a constant or a function of the rows."""
+
+        def extend(rows: Rows) -> Rows:
+            count = len(rows["step"])
+            return rows | {
+                name: value(rows)
+                if callable(value)
+                else np.full(count, value, object if isinstance(value, str) else None)
+                for name, value in values.items()
+            }
+
+        return Episodes(extend(self.rows), self._excluded and extend(self._excluded), self.context)
+
+    def with_context(self, **changes: Any) -> Episodes:
+        return Episodes(self.rows, self._excluded, replace(self.context, **changes))
+
+    def last(self, count: int) -> Episodes:
+        """The last `count` episodes to end."""
+        if count < 0:
+            raise ValueError(f"last() takes a count of 0 or more, not {count}")
+        return self if count >= len(self) and count else self[len(self) - count :]
+
+    def between(self, start: int = 0, stop: int = NEVER) -> Episodes:
+        """Episodes that ended at `start <= step < stop`."""
+
+        def within(rows: Rows) -> Rows:
+            return take_rows(rows, (start <= rows["step"]) & (rows["step"] < stop))
+
+        return Episodes(within(self.rows), self._excluded and within(self._excluded), self.context)
+
+    def iteration(self, index: int) -> Episodes:
+        """Exactly the episodes that ended in one iteration of a run, counted from 0."""
+        if index < 0:
+            raise ValueError(f"iterations count from 0, so there is no iteration {index}")
+        return self.where(iteration=index)
+
+    def where(self, **wanted: Any) -> Episodes:
+        """Episodes whose columns equal the given values. None selects missing values."""
+
+        def matching(table: Episodes) -> Rows:
+            mask = np.ones(len(table), bool)
+            for name, value in wanted.items():
+                mask &= _missing(table[name]) if value is None else table[name] == value
+            return take_rows(table.rows, mask)
+
+        return Episodes(matching(self), self._excluded and matching(self.excluded), self.context)
+
+    def group_by(self, column: str) -> dict[Any, Episodes]:
+        """One table per value of a column, in order of first appearance."""
+        groups = _indices_by_value(self[column])
+        left_out = _indices_by_value(self.excluded[column])
+        none, excluded = np.empty(0, np.intp), self.excluded.rows
+        return {
+            value: Episodes(
+                take_rows(self.rows, groups.get(value, none)),
+                take_rows(excluded, left_out.get(value, none)),
+                self.context,
+            )
+            for value in groups | left_out
+        }
+
+    def summary(self, column: str = "episode_return") -> Summary:
+        """Statistics of a numeric column, each episode weighed once."""
+        return self.summaries([], column)[0]
+
+    def summaries(self, cuts: Sequence[int], column: str = "episode_return") -> list[Summary]:
+        """One summary per range of steps: before the first cut, between cuts, and from the last."""
+        try:
+            values = np.asarray(self[column], np.float64)
+        except ValueError:
+            raise ValueError(f"column {column!r} holds text; use group_by({column!r})") from None
+        steps, invalid = self.steps, np.empty(0, np.int64)
+        if self._excluded:
+            invalid = self._excluded["step"][self._excluded["reason"] == "invalid"]
+        finite = np.isfinite(values)
+        if not finite.all():
+            invalid = np.sort(np.concatenate([invalid, steps[~finite]]))
+            values, steps = values[finite], steps[finite]
+        edges = [0, *steps.searchsorted(cuts).tolist(), len(steps)]
+        invalid_edges = [0, *invalid.searchsorted(cuts).tolist(), len(invalid)]
+        return [
+            Summary.of(
+                values[start:stop],
+                invalid=invalid_edges[index + 1] - invalid_edges[index],
+                early=stop > start and bool(steps[stop - 1] < self.context.early_until),
+                shaped=self.context.shaped and column == "episode_return",
+                open_counts=self.context.open_counts,
+            )
+            for index, (start, stop) in enumerate(itertools.pairwise(edges))
+        ]
+
+    def __repr__(self) -> str:
+        return f"<Episodes: return {self.summary()}; columns {', '.join(self.rows)}>"
+
+
+def is_none(values: Array) -> Array:
+    return np.asarray(np.equal(values, np.array(None)))
+
+
+def _missing(values: Array) -> Array:
+    return np.asarray(is_none(values) | (values != values))
+
+
+def _indices_by_value(values: Array) -> dict[Any, Array]:
+    groups: dict[Any, list[int]] = {}
+    for index, value in enumerate(values.tolist()):
+        groups.setdefault(value if value == value else None, []).append(index)
+    return {value: np.array(indices) for value, indices in groups.items()}

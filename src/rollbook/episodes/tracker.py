@@ -1,0 +1,271 @@
+"""The one owner of episode counts for a batch of envs."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from rollbook.episodes.block import ABSENT, Block, Lane, checked
+from rollbook.episodes.books import Books
+from rollbook.episodes.clock import Clock
+from rollbook.episodes.columns import ColumnSpecs, StepView, parse_columns
+from rollbook.episodes.devices import to_host
+from rollbook.episodes.ledger import Ledger
+from rollbook.episodes.table import Array, Context, Episodes, is_none
+
+AUTORESET_MODES = ("same_step", "next_step", "disabled")
+MAX_ENVS = 1 << 24
+
+Writes = list[tuple[Lane, Any]]
+
+
+class Tracker:
+    """Turns rewards and flags into one row per episode.
+
+    `autoreset` says what follows an episode's last row:
+
+    - "same_step": the first row of the next episode.
+    - "next_step": a reset-only row, which belongs to no episode.
+    - "disabled": the first row of the next episode, as the caller resets the env in between.
+
+    Rows are copied into a bounded block and settled a block at a time. No result depends on where
+    blocks or drains fall.
+    """
+
+    def __init__(
+        self,
+        num_envs: int,
+        autoreset: str = "same_step",
+        columns: ColumnSpecs | None = None,
+        *,
+        clock: Clock | None = None,
+        first_episode: int = 0,
+        on_settled: Callable[[int], None] | None = None,
+    ):
+        if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ENVS:
+            raise ValueError(f"num_envs must be a whole number, 1 to {MAX_ENVS:,}, not {num_envs!r}")
+        autoreset = getattr(autoreset, "name", autoreset)  # Gymnasium's AutoresetMode.
+        if str(autoreset).lower() not in AUTORESET_MODES:
+            modes = ", ".join(map(repr, AUTORESET_MODES))
+            raise ValueError(f"autoreset must be one of {modes}, not {autoreset!r}")
+        self.num_envs = int(num_envs)
+        self.autoreset = autoreset.lower()
+        self.columns = parse_columns(columns)
+        self.clock = clock or Clock()
+        self._shape = (self.num_envs,)
+        self._block = Block(self.num_envs, self.columns)
+        next_step = self.autoreset == "next_step"
+        self._ledger = Ledger(self.num_envs, next_step, self.columns, first_episode)
+        self._on_settled = on_settled
+
+    def step(
+        self,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any = None,
+        envs: Any = None,
+        idle: Any = None,
+    ) -> None:
+        """Count one vector step of NumPy, torch or JAX arrays, one value per env.
+
+        `info` feeds the columns. `envs` names the env of each value, where only some envs stepped.
+        `idle` marks rows that only reset their env, beyond those that `autoreset` implies.
+        """
+        block, clock, shape = self._block, self.clock, self._shape
+        with clock.lock:
+            row, delivered = len(block.times), self.num_envs
+            if (
+                type(rewards) is type(terminated) is type(truncated) is ndarray
+                and rewards.shape == terminated.shape == truncated.shape == shape
+                and envs is idle is None
+                and not self.columns
+            ):
+                block.rewards.host[row] = rewards
+                block.terminated.host[row] = terminated
+                block.truncated.host[row] = truncated
+            else:
+                delivered = self._put_row(row, rewards, terminated, truncated, info, envs, idle)
+            block.first_ticks.append(clock.now)
+            clock.now += delivered
+            block.times.append(monotonic())
+            if row + 1 < block.capacity:
+                return
+            self._settle()
+        self._announce()
+
+    def step_block(
+        self,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any = None,
+        *,
+        present: Any = None,
+        idle: Any = None,
+    ) -> None:
+        """Count many vector steps, given as [time, env] arrays.
+
+        `present` is False where an env did not step; such a cell takes no tick.
+        """
+        shape = (len(rewards), self.num_envs)
+        writes = self._checked(shape, rewards, terminated, truncated, info)
+        idle = _unless_all(False, "idle", idle, shape)
+        present = _unless_all(True, "present", present, shape)
+        block, clock, start = self._block, self.clock, 0
+        with clock.lock:
+            while start < shape[0]:
+                row = len(block)
+                count = min(shape[0] - start, block.capacity - row)
+                source, target = slice(start, start + count), slice(row, row + count)
+                for lane, value in writes:
+                    lane.put(target, value[source])
+                if idle is not None:
+                    block.put_idle(target, idle[source])
+                if present is None:
+                    stop = clock.now + count * self.num_envs
+                    block.first_ticks.extend(range(clock.now, stop, self.num_envs))
+                else:
+                    places = present[source].cumsum(axis=1)
+                    block.put_positions(target, np.where(present[source], places - 1, ABSENT))
+                    *firsts, stop = (clock.now + np.append(0, places[:, -1].cumsum())).tolist()
+                    block.first_ticks.extend(firsts)
+                clock.now = stop
+                block.times.extend([monotonic()] * count)
+                start += count
+                if len(block) == block.capacity:
+                    self._settle()
+        self._announce()
+
+    def reset(self, mask: Any = None) -> None:
+        """Note that the masked envs (all, by default) were reset. Open episodes are cut."""
+        mask = self._mask(mask)
+        with self.clock.lock:
+            self._settle()
+            self._ledger.cut(mask, self.clock.elapsed())
+
+    def mark_partial(self, mask: Any = None) -> None:
+        """Note that the masked envs' current episodes began unseen, so that they do not score."""
+        mask = self._mask(mask)
+        with self.clock.lock:
+            self._settle()
+            self._ledger.partial |= mask
+
+    def drain(self) -> Episodes:
+        """Every episode that has ended since the last drain, once."""
+        with self.clock.lock:
+            self._settle()
+            open_counts = {self.clock.id: (self.clock.now, self.open_episodes)}
+            return Episodes(*self._ledger.take(), Context(open_counts, self._ledger.early_until))
+
+    @property
+    def open_episodes(self) -> int:
+        with self.clock.lock:
+            self._settle()
+            return int(np.count_nonzero(self._ledger.lengths))
+
+    def books(self) -> Books:
+        """The clock, beside what became of every row that this tracker was given."""
+        with self.clock.lock:
+            self._settle()
+            return Books(self.clock.now, open=int(self._ledger.lengths.sum()), **self._ledger.totals)
+
+    def unseen_columns(self) -> list[str]:
+        """Columns for which no step has had a value."""
+        with self.clock.lock:
+            self._settle()
+            return [name for name, each in self._ledger.accumulators.items() if not each.ever_seen]
+
+    def _settle(self) -> None:
+        if len(self._block):
+            self._ledger.settle(self._block, self.clock.origin)
+            self._block.clear()
+
+    def _announce(self) -> None:
+        # Outside the lock, since the listener may wait for a thread that needs it.
+        if self._on_settled:
+            self._on_settled(self._ledger.waiting)
+
+    def _mask(self, mask: Any) -> Array:
+        if mask is None:
+            return np.ones(self._shape, bool)
+        return to_host(checked("mask", mask, self._shape)).astype(bool)
+
+    def _put_row(
+        self,
+        row: int,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+        envs: Any,
+        idle: Any,
+    ) -> int:
+        """Buffer a row of any kind, and return its number of cells. Checks come before writes."""
+        block, shape = self._block, self._shape
+        if envs is not None:
+            envs = self._checked_envs(envs)
+            shape = envs.shape
+        writes = self._checked(shape, rewards, terminated, truncated, info)
+        idle = None if idle is None else checked("idle", idle, shape)
+        if envs is None:
+            for lane, value in writes:
+                lane.put(row, value)
+            if idle is not None:
+                block.put_idle(row, idle)
+            return self.num_envs
+        positions = np.full(self._shape, ABSENT)
+        positions[envs] = np.arange(len(envs))
+        if np.count_nonzero(positions != ABSENT) < len(envs):
+            raise ValueError(f"envs names an env twice: {envs.tolist()}")
+        block.put_positions(row, positions)
+        for lane, value in writes:
+            lane.put((row, envs), to_host(value))
+        if idle is not None:
+            block.put_idle((row, envs), to_host(idle))
+        return len(envs)
+
+    def _checked_envs(self, envs: Any) -> Array:
+        ids = to_host(envs)
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= self.num_envs)).any():
+            raise ValueError(f"envs must list env numbers from 0 to {self.num_envs - 1}, not {ids}")
+        return ids
+
+    def _checked(
+        self, shape: tuple[int, ...], rewards: Any, terminated: Any, truncated: Any, info: Any
+    ) -> Writes:
+        block = self._block
+        writes = [
+            (block.rewards, checked("rewards", rewards, shape)),
+            (block.terminated, checked("terminated", terminated, shape)),
+            (block.truncated, checked("truncated", truncated, shape)),
+        ]
+        if not self.columns:
+            return writes
+        if not isinstance(info, StepView):
+            info = StepView(None, None, rewards, terminated, truncated, info)
+        for name, column in self.columns.items():
+            label = f"column {name!r}"
+            values, seen = column.read(info)
+            if values is None:
+                values = seen = np.zeros(shape, bool)
+            values = checked(label, values, shape, text=True)
+            seen = np.ones(shape, bool) if seen is None else checked(label, seen, shape)
+            if isinstance(values, ndarray) and values.dtype.kind in "OUS":
+                values = values.astype(object)
+                seen = to_host(seen).astype(bool) & ~is_none(values)
+                if not column.takes_text:
+                    numbers = np.where(seen, values, 0).tolist()
+                    values = checked(f"{label} ({column.reduce})", numbers, shape)
+            writes.extend(zip(block.columns[name], (values, seen), strict=True))
+        return writes
+
+
+def _unless_all(usual: bool, name: str, mask: Any, shape: tuple[int, int]) -> Array | None:
+    """A block's mask, or None if it says nothing and the quicker path applies."""
+    if mask is None:
+        return None
+    flags: Array = checked(name, mask, shape).astype(bool, copy=False)
+    return None if np.count_nonzero(flags) == usual * flags.size else flags

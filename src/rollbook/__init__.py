@@ -1,1 +1,58 @@
-from rollbook.episodes.tracker import Tracker
+"""Reinforcement learning whose numbers are right: every episode is one durable row."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollbook.episodes.books import Books as Books
+    from rollbook.episodes.columns import Column as Column
+    from rollbook.episodes.summary import Summary as Summary
+    from rollbook.episodes.table import Episodes as Episodes
+    from rollbook.episodes.tracker import Tracker as Tracker
+    from rollbook.errors import InputError as InputError
+    from rollbook.errors import NonFiniteError as NonFiniteError
+    from rollbook.errors import RollbookError as RollbookError
+    from rollbook.networks.policy import Policy as Policy
+    from rollbook.rollouts.batch import Rollout as Rollout
+    from rollbook.rollouts.collect import collect as collect
+    from rollbook.rollouts.evaluate import evaluate as evaluate
+    from rollbook.runs.reading import read as read
+    from rollbook.runs.run import Run as Run
+    from rollbook.settings import Settings as Settings
+    from rollbook.training.checkpoints import load_policy as load_policy
+    from rollbook.training.train import train as train
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that `import rollbook` and `--help` are instant.
+_MODULES = {
+    "Books": "episodes.books",
+    "Column": "episodes.columns",
+    "Episodes": "episodes.table",
+    "InputError": "errors",
+    "NonFiniteError": "errors",
+    "Policy": "networks.policy",
+    "RollbookError": "errors",
+    "Rollout": "rollouts.batch",
+    "Run": "runs.run",
+    "Settings": "settings",
+    "Summary": "episodes.summary",
+    "Tracker": "episodes.tracker",
+    "collect": "rollouts.collect",
+    "evaluate": "rollouts.evaluate",
+    "load_policy": "training.checkpoints",
+    "read": "runs.reading",
+    "train": "training.train",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rollbook' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"rollbook.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -143,7 +143,6 @@ _FOLDS: dict[str, tuple[np.ufunc, float]] = {
 }
 
 
-
 def _narrowed(values: Array) -> Array:
     """Python objects as numbers or flags if they all are, and otherwise as text."""
     items = [item.item() if isinstance(item, np.generic) else item for item in values.tolist()]

@@ -1,7 +1,7 @@
 """Rows of torch or JAX arrays, gathered where they live so that no step waits for a device."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -28,6 +28,11 @@ def to_host(value: Any) -> Array:
     if tensor.dtype is sys.modules["torch"].bfloat16:
         tensor = tensor.float()
     return np.asarray(tensor.numpy())
+
+
+def stack_to_host(rows: Sequence[Any]) -> Array:
+    """Rows as one NumPy array, in one transfer."""
+    return to_host(sys.modules["torch"].stack(rows)) if is_torch(rows[0]) else np.array(rows)
 
 
 class DeviceRows:

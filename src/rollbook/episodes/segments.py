@@ -42,7 +42,9 @@ class Segments:
                 return ended
             ended.fill(identity)
             totals = np.concatenate([carry, ended])
-            ufunc.at(totals, self._slots[:-1].ravel(), values.astype(carry.dtype, copy=False).ravel())
+            ufunc.at(
+                totals, self._slots[:-1].ravel(), values.astype(carry.dtype, copy=False).ravel()
+            )
         carry[:] = totals[self._slots[-1]]
         return totals[self._slots[self.rows, self.envs]]
 

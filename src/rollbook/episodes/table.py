@@ -211,7 +211,9 @@ class Episodes:
         """Statistics of a numeric column, each episode weighed once."""
         return self.summaries([], column)[0]
 
-    def summaries(self, cuts: Sequence[int], column: str = "episode_return") -> list[Summary]:
+    def summaries(
+        self, cuts: Sequence[int] | Array, column: str = "episode_return"
+    ) -> list[Summary]:
         """One summary per range of steps: before the first cut, between cuts, and from the last."""
         try:
             values = np.asarray(self[column], np.float64)

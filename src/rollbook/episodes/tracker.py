@@ -45,7 +45,9 @@ class Tracker:
         on_settled: Callable[[int], None] | None = None,
     ):
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ENVS:
-            raise ValueError(f"num_envs must be a whole number, 1 to {MAX_ENVS:,}, not {num_envs!r}")
+            raise ValueError(
+                f"num_envs must be a whole number, 1 to {MAX_ENVS:,}, not {num_envs!r}"
+            )
         autoreset = getattr(autoreset, "name", autoreset)  # Gymnasium's AutoresetMode.
         if str(autoreset).lower() not in AUTORESET_MODES:
             modes = ", ".join(map(repr, AUTORESET_MODES))
@@ -170,7 +172,9 @@ class Tracker:
         """The clock, beside what became of every row that this tracker was given."""
         with self.clock.lock:
             self._settle()
-            return Books(self.clock.now, open=int(self._ledger.lengths.sum()), **self._ledger.totals)
+            return Books(
+                self.clock.now, open=int(self._ledger.lengths.sum()), **self._ledger.totals
+            )
 
     def unseen_columns(self) -> list[str]:
         """Columns for which no step has had a value."""
@@ -229,7 +233,11 @@ class Tracker:
 
     def _checked_envs(self, envs: Any) -> Array:
         ids = to_host(envs)
-        if ids.ndim != 1 or ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= self.num_envs)).any():
+        if (
+            ids.ndim != 1
+            or ids.dtype.kind not in "iu"
+            or ((ids < 0) | (ids >= self.num_envs)).any()
+        ):
             raise ValueError(f"envs must list env numbers from 0 to {self.num_envs - 1}, not {ids}")
         return ids
 

@@ -1,0 +1,33 @@
+# Each environment in environments/ is built into .venvs/ when a target first needs it.
+PYTHON ?= python3
+LATEST := .venvs/latest/bin
+
+.PHONY: demo test lint bench clean
+.PRECIOUS: .venvs/%/ready
+
+demo: .venvs/demo/ready
+	.venvs/demo/bin/rollbook train ppo CartPole-v1
+
+test: lint .venvs/pinned/ready .venvs/base/ready
+	$(LATEST)/python tests/everywhere.py .venvs/latest .venvs/pinned .venvs/base
+
+lint: .venvs/latest/ready
+	$(LATEST)/ruff check .
+	$(LATEST)/ruff format --check .
+	$(LATEST)/mypy
+
+bench: .venvs/latest/peers
+	$(LATEST)/python -m benchmarks $(ROWS)
+
+clean:
+	rm -rf .venvs
+
+.venvs/%/ready: environments/%.txt pyproject.toml
+	$(PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/python -m pip install --quiet --upgrade pip
+	.venvs/$*/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+.venvs/latest/peers: .venvs/latest/ready environments/peers.txt
+	$(LATEST)/python -m pip install --quiet --requirement environments/peers.txt
+	touch $@

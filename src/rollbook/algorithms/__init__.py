@@ -1,0 +1,1 @@
+"""One file per algorithm. They know nothing of envs, logging or workers."""

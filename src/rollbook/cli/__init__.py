@@ -1,0 +1,1 @@
+"""The `rollbook` command. Each subcommand has `add_arguments` and `run`."""

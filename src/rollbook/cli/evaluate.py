@@ -1,0 +1,62 @@
+"""Score a run's policy. The run folder is only read."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from rollbook.cli.flags import ENV_HELP, ENV_SETTINGS, add_settings, given_settings
+from rollbook.cli.output import print_json, print_rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="RUN")
+    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="Default: 100.")
+    parser.add_argument("--checkpoint", default="latest", metavar="latest|previous|best")
+    parser.add_argument("--stochastic", action="store_true", help="Sample the actions.")
+    parser.add_argument("--seed", dest="first_seed", type=int, default=0, metavar="N")
+    parser.add_argument("--num-envs", dest="width", type=int, metavar="N", help="Default: 16.")
+    parser.add_argument("--env", help=f"In place of the run's env and its options. {ENV_HELP}")
+    add_settings(parser, (*ENV_SETTINGS, "columns", "step_cap"))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rollbook.envs.recipe import Recipe
+    from rollbook.rollouts.evaluate import evaluate
+    from rollbook.runs.folder import RunFolder
+    from rollbook.training import checkpoints
+    from rollbook.training.configure import configure
+    from rollbook.training.remembering import stored_recipe
+
+    config = RunFolder(arguments.path).read_manifest()["config"]
+    checkpoint = checkpoints.load(arguments.path, arguments.checkpoint)
+    recipe = Recipe(arguments.env) if arguments.env else stored_recipe(config)
+    given = given_settings(arguments)
+    checked = configure(config["algorithm"], None, {"step_cap": config["step_cap"]}, given)
+    options = vars(recipe) | {name: getattr(checked, name) for name in (*given, "step_cap")}
+    options["env_kwargs"] = {**recipe.env_kwargs, **checked.env_kwargs}
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        episodes = evaluate(
+            checkpoint.policy(),
+            episodes=arguments.episodes,
+            num_envs=arguments.width,
+            seed=arguments.first_seed,
+            deterministic=not arguments.stochastic,
+            **options,
+        )
+    summary, step = episodes.summary(), checkpoint.about["step"]
+    mode = "stochastic" if arguments.stochastic else "deterministic"
+    if arguments.json:
+        about = {"env": recipe.env, "checkpoint": arguments.checkpoint, "step": step, "mode": mode}
+        print_json({**about, **summary.to_dict(), "returns": episodes.returns})
+        return
+    from rollbook.cli.show import column_rows
+
+    print_rows(
+        {
+            "policy": f"{arguments.checkpoint}, from step {step:,}, {mode}",
+            "env": recipe.env,
+            "return": summary,
+            "range": summary.count and f"{summary.min:.6g} to {summary.max:.6g}",
+            **column_rows(episodes),
+        }
+    )

@@ -1,0 +1,69 @@
+"""Flags made from the fields of `Settings`."""
+
+import argparse
+import ast
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, get_args, get_origin
+
+from rollbook.errors import InputError
+from rollbook.settings import Settings
+
+ENV_SETTINGS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
+ENV_HELP = "A Gymnasium id, my_env.py:MyEnv, package.module:make, or gymnax/NAME."
+_FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = _FIELDS) -> None:
+    """A flag that is not given stays out of the namespace, so presets and files can fill it."""
+    for name in names:
+        field, flag = _FIELDS[name], "--" + name.replace("_", "-")
+        options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.metadata["help"]}
+        if field.default not in (None, (), dataclasses.MISSING):
+            options["help"] += f" Default: {field.default}."
+        origin = get_origin(field.type)
+        if field.type is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif origin is Mapping:
+            options |= {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
+        elif origin is tuple:
+            options |= {"nargs": "+", "action": "extend", "metavar": "ITEM"}
+        elif origin is Literal:
+            options["metavar"] = "|".join(get_args(field.type))
+        else:
+            options["metavar"] = "PATH" if field.type == str | None else "N"
+        parser.add_argument(flag, **options)
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(arguments).items() if name in _FIELDS}
+    for name, value in given.items():
+        if get_origin(_FIELDS[name].type) is Mapping:
+            given[name] = _mapping(name, value)
+        elif _FIELDS[name].type == tuple[int, ...]:
+            given[name] = " ".join(value)
+    return given
+
+
+def _mapping(name: str, items: list[str]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for item in items:
+        key, equals, value = item.partition("=")
+        if isinstance(whole := _literal(item), dict):
+            mapping |= whole
+        elif equals and not key.startswith("{"):
+            mapping[key] = _literal(value)
+        else:
+            raise InputError(f"{name} takes KEY=VALUE pairs or one JSON object, not {item!r}")
+    return mapping
+
+
+def _literal(text: str) -> Any:
+    """A JSON or Python literal, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text

@@ -1,0 +1,58 @@
+"""Parsing the command line, and turning explained errors into one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from rollbook import __version__
+from rollbook.cli import evaluate, show, train
+from rollbook.errors import InputError, RollbookError, unknown
+from rollbook.text import printable
+
+COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "show": show}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        command, parsed = _parse(list(sys.argv[1:] if arguments is None else arguments))
+        return int(command.run(parsed) or 0)
+    except RollbookError as error:
+        print(f"rollbook: {printable(error)}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("rollbook: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parse(arguments: list[str]) -> tuple[Any, argparse.Namespace]:
+    parser = Parser(prog="rollbook", description="Reinforcement learning whose numbers are right.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        about = module.__doc__
+        subparser = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in COMMANDS:
+        raise unknown("command", arguments[0], COMMANDS)
+    parsed, unused = parser.parse_known_args([_dashed(each) for each in arguments] or ["--help"])
+    if unused:
+        flags = subparsers.choices[parsed.command]._option_string_actions
+        raise unknown("argument", unused[0].partition("=")[0], flags)
+    return COMMANDS[parsed.command], parsed
+
+
+def _dashed(argument: str) -> str:
+    """`--num_envs` is `--num-envs`."""
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument

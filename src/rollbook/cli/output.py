@@ -1,0 +1,21 @@
+"""Printing a command's result."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rollbook.text import printable
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    from rollbook.runs.manifest import jsonable
+
+    print(json.dumps(jsonable(result), indent=2))
+
+
+def print_rows(rows: Mapping[str, object]) -> None:
+    """Labelled lines, leaving out those with nothing to say. They never wrap, so they paste."""
+    shown = {printable(label): printable(text) for label, text in rows.items() if text}
+    width = max(map(len, shown))
+    for label, text in shown.items():
+        print(f"{label:<{width}}  {text}")

@@ -1,0 +1,53 @@
+"""Train an agent, and record every episode in a run folder."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
+from rollbook.cli.output import print_json, print_rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("algorithm", metavar="ALGO", help="ppo")
+    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
+    parser.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win.")
+    add_settings(parser)
+    parser.epilog = "Some envs have a preset, whose tuned settings replace these defaults."
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rollbook.sinks.tensorboard import tensorboard_command
+    from rollbook.training.train import train
+
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        result = train(
+            arguments.algorithm, arguments.env, config=arguments.config, **given_settings(arguments)
+        )
+    recent = result.episodes.last(100).summary()
+    evaluation = None if result.evaluation is None else result.evaluation.summary()
+    events = result.run.folder.tensorboard
+    command = tensorboard_command(events) if events.exists() else None
+    if arguments.json:
+        print_json(
+            {
+                "run": result.path,
+                "steps": result.steps,
+                "episodes": len(result.episodes),
+                "last_100": recent.to_dict(),
+                "evaluation": evaluation and evaluation.to_dict(),
+                "tensorboard": command,
+            }
+        )
+        return
+    print()
+    print_rows(
+        {
+            "trained": f"{result.steps:,} steps, {len(result.episodes):,} episodes, "
+            f"in {result.run.state.time:.1f} s",
+            "last episodes": recent,
+            "evaluation": evaluation,
+            "run": result.path,
+            "curves": command,
+        }
+    )

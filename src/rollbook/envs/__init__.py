@@ -1,0 +1,1 @@
+"""One adapter per env convention, all giving one step protocol."""

@@ -1,0 +1,64 @@
+"""Between one env's values and a batch of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rollbook.errors import InputError
+from rollbook.trees import tree_map
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def stacker(space: gymnasium.Space[Any]) -> Callable[[Sequence[Any]], Any]:
+    """A function that copies observations of this space into one batch."""
+    if isinstance(space, spaces.Dict):
+        by_key = {key: stacker(each) for key, each in space.spaces.items()}
+        return lambda items: {key: stack([i[key] for i in items]) for key, stack in by_key.items()}
+    if isinstance(space, spaces.Tuple):
+        stacks = [stacker(each) for each in space.spaces]
+        return lambda items: tuple(stack([i[n] for i in items]) for n, stack in enumerate(stacks))
+    if not isinstance(space, ARRAY_SPACES):
+        raise InputError(
+            f"the observation space {space} is not supported; use Box, Discrete, MultiDiscrete, "
+            "MultiBinary, or a Tuple or Dict of them"
+        )
+    dtype = space.dtype
+    return lambda items: np.array(items, dtype)
+
+
+def unstack(actions: Any, count: int) -> Sequence[Any]:
+    if isinstance(actions, np.ndarray):
+        # Python's integers are quicker than NumPy's in most envs.
+        scalar_choices = actions.ndim == 1 and actions.dtype.kind == "i"
+        return actions.tolist() if scalar_choices else list(actions)  # type: ignore[no-any-return]
+    return [tree_map(lambda leaf, i=i: leaf[i], actions) for i in range(count)]
+
+
+def check_shapes(
+    what: str, value: Any, space: gymnasium.Space[Any], batch: tuple[int, ...]
+) -> None:
+    """Raise unless `value` is laid out as `batch` values of `space`."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        for key, part in parts:
+            try:
+                item = value[key]
+            except (KeyError, IndexError, TypeError):
+                raise InputError(f"{what} has no part {key!r}, which {space} needs") from None
+            check_shapes(f"{what}[{key!r}]", item, part, batch)
+    elif space.shape is not None:
+        found, wanted = tuple(np.shape(value)), (*batch, *space.shape)
+        if found != wanted or value is None:
+            found_text = "is None" if value is None else f"has shape {found}"
+            raise InputError(f"{what} {found_text}, but {space} needs shape {wanted}")
+
+
+def rows_where(mask: Any, chosen: Any, other: Any, xp: Any = np) -> Any:
+    """Each env's row from `chosen` where `mask` holds, and otherwise from `other`."""
+    return tree_map(
+        lambda a, b: xp.where(mask.reshape((-1,) + (1,) * (a.ndim - 1)), a, b), chosen, other
+    )

@@ -1,0 +1,93 @@
+"""A ready vector env, driven through the step protocol."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rollbook.envs.batching import check_shapes, rows_where
+from rollbook.envs.conventions import Convention
+from rollbook.envs.protocol import HostEnvs, Start, Step
+from rollbook.episodes.columns import Column, StepView
+from rollbook.episodes.devices import to_host
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError
+from rollbook.trees import tree_map
+
+
+class VectorDriver(HostEnvs):
+    def __init__(self, convention: Convention, columns: Mapping[str, Column], *, owned: bool):
+        self.convention = convention
+        self.env = convention.env
+        self.num_envs = convention.num_envs
+        self.observation_space = convention.observation_space
+        self.action_space = convention.action_space
+        self.reward = convention.reward
+        self._columns = columns
+        self._owned = owned
+        self._done = np.zeros(self.num_envs, bool)
+
+    def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
+        result = obs, info = self._reset_env(seed)
+        self.convention.after_reset(None, result)
+        self._done = np.zeros(self.num_envs, bool)
+        check_shapes("the env's observation", obs, self.observation_space, (self.num_envs,))
+        return Start(_copied(obs), _action_mask(info))
+
+    def step(self, actions: Any, active: Array | None = None) -> Step:
+        convention = self.convention
+        result = raw_obs, rewards, terminated, truncated, info = self._step_env(actions)
+        counts, view = convention.counts(result), convention.view(result, actions)
+        self.reward = convention.reward
+        terminated, truncated = to_host(terminated).astype(bool), to_host(truncated).astype(bool)
+        idle = counts.idle
+        if convention.autoreset == "next_step" and not convention.marks_idle:
+            idle = self._done
+        game_over = to_host(counts.terminated).astype(bool) | to_host(counts.truncated).astype(bool)
+        if idle is None:
+            idle = np.zeros(self.num_envs, bool)
+        self._done = done = (terminated | truncated) & ~idle
+        obs, mask = _copied(raw_obs), _action_mask(info)
+        next_obs = obs if view.obs is raw_obs else view.obs
+        values = read_batch(self._columns, view, self.num_envs)
+        rewards, score = to_host(rewards).copy(), to_host(counts.score).copy()
+        if convention.autoreset == "disabled" and done.any():
+            result = fresh, info = self.env.reset(options={"reset_mask": done.copy()})
+            convention.after_reset(done, result)
+            obs = rows_where(done, _copied(fresh), obs)
+            mask = rows_where(done, _action_mask(info), mask)
+        flags = terminated, truncated, score, game_over & ~idle, idle
+        return Step(obs, next_obs, rewards, *flags, values, mask)
+
+    def close(self) -> None:
+        if self._owned:
+            self.env.close()
+
+    def _reset_env(self, seed: int) -> Any:
+        return self.env.reset(seed=seed)
+
+    def _step_env(self, actions: Any) -> Any:
+        return self.env.step(actions)
+
+
+def read_batch(columns: Mapping[str, Column], view: StepView, count: int) -> dict[str, Array]:
+    """Each column's values for one vector step, with None where an env has none."""
+    batch = {}
+    for name, column in columns.items():
+        values, seen = column.read(view)
+        values = np.full(count, None) if values is None else to_host(values).copy()
+        if values.shape != (count,):
+            raise InputError(f"column {name!r} must be one value per env, not shape {values.shape}")
+        batch[name] = (
+            values if seen is None or seen.all() else np.where(seen, values, np.array(None))
+        )
+    return batch
+
+
+def _copied(obs: Any) -> Any:
+    return tree_map(lambda leaf: to_host(leaf).copy(), obs)
+
+
+def _action_mask(info: Any) -> Array | None:
+    has_mask = isinstance(info, Mapping) and "action_mask" in info
+    return to_host(info["action_mask"]).astype(bool) if has_mask else None

@@ -1,0 +1,95 @@
+"""gymnax, both 1.x and 0.0.9."""
+
+import dataclasses
+from typing import Any
+
+import gymnasium
+import gymnax
+import jax
+import numpy as np
+from gymnasium import spaces
+from gymnax.environments.environment import Environment
+
+from rollbook.envs.functional import Dynamics, FunctionalEnvs, Moved
+from rollbook.envs.layers import shapes
+from rollbook.envs.recipe import Recipe
+from rollbook.errors import InputError, unknown
+
+
+def by_name(name: str, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
+    if name not in gymnax.registered_envs:
+        raise unknown("env", recipe.env, (f"gymnax/{each}" for each in gymnax.registered_envs))
+    _, params = gymnax.make(name)
+    fields = {field.name for field in dataclasses.fields(params)}
+    changes = {key: value for key, value in recipe.env_kwargs.items() if key in fields}
+    arguments = {key: value for key, value in recipe.env_kwargs.items() if key not in fields}
+    try:
+        env, params = gymnax.make(name, **arguments)
+    except TypeError:
+        raise unknown(f"argument of {recipe.env}:", next(iter(arguments)), fields) from None
+    if limit := recipe.limit(changes.get("max_steps_in_episode")):
+        changes["max_steps_in_episode"] = limit
+    return from_env((env, params.replace(**changes)), recipe, num_envs)
+
+
+def from_env(source: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
+    """`source` is an env, or the (env, params) that `gymnax.make` returns."""
+    env, params = source if isinstance(source, tuple) else (source, source.default_params)
+    recipe.limit(int(params.max_steps_in_episode))
+    dynamics = GymnaxDynamics(recipe.wrap(env), params)
+    return FunctionalEnvs(dynamics, num_envs, recipe.columns, repeat=recipe.repeat(None))
+
+
+class GymnaxDynamics(Dynamics):
+    def __init__(self, env: Any, params: Any):
+        self._env, self._params = env, params
+        self.observation_space = _space(env.observation_space(params))
+        self.action_space = _space(env.action_space(params))
+        # `step_env` spares the reset that `step` computes every time, but it bypasses wrappers.
+        self._bare = isinstance(env, Environment) and type(env).step is Environment.step
+        names = []
+        while not isinstance(env, Environment):
+            names.append(type(env).__name__)
+            env = env._env
+        self._base = env
+        self.reward = "raw" if self._bare else "shaped" if any(map(shapes, names)) else "seen"
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        obs, state = self._env.reset(key, self._params)
+        return state, obs
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> Moved:
+        env, params = self._env, self._params
+        if not self._bare:
+            result = env.step(key, state, action, params)
+            if len(result) != 6:
+                raise InputError(
+                    "a wrapped gymnax 0.0.9 env hides its final observations; "
+                    "pass it bare, or install gymnax>=1.1"
+                )
+            _, state, reward, terminated, truncated, info = result
+            # After an end, `state` is gymnax's own reset, which ours then replaces.
+            return Moved(state, info["final_observation"], reward, terminated, truncated, info)
+        obs, state, reward, done, info = env.step_env(key, state, action, params)
+        if hasattr(env, "is_truncated"):
+            return Moved(state, obs, reward, done, env.is_truncated(state, params), info)
+        # 0.0.9 folds the limit into `done`. Ask the env whether it would end with no limit.
+        timed_out = state.time >= params.max_steps_in_episode
+        unlimited = params.replace(max_steps_in_episode=np.iinfo(np.int32).max)
+        terminated = done & (~timed_out | env.is_terminal(state, unlimited))
+        return Moved(state, obs, reward, terminated, timed_out, info)
+
+
+def _space(space: Any) -> gymnasium.Space[Any]:
+    match type(space).__name__:
+        case "Discrete":
+            return spaces.Discrete(int(space.n))
+        case "Box":
+            shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
+            low, high = (np.broadcast_to(np.float32(b), shape) for b in (space.low, space.high))
+            return spaces.Box(low, high, shape, np.float32)
+        case "Dict":
+            return spaces.Dict({key: _space(each) for key, each in space.spaces.items()})
+        case "Tuple":
+            return spaces.Tuple([_space(each) for each in space.spaces])
+    raise InputError(f"the gymnax space {space!r} is not supported")

@@ -1,0 +1,76 @@
+"""The one step protocol, between env adapters and collectors."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from rollbook.episodes.scores import Reward
+from rollbook.episodes.table import Array
+
+MAX_SEED = 1 << 30
+
+
+def first_seed(seed: int, stream: int = 0) -> int:
+    """Episode k is seeded with this plus k. Other seeds and streams land far away."""
+    return int(np.random.SeedSequence([seed, stream]).generate_state(1)[0]) % MAX_SEED
+
+
+class Start(NamedTuple):
+    obs: Any
+    action_mask: Any = None
+    partial: Array | None = None  # Envs that are part-way through an episode all the same.
+
+
+class Step(NamedTuple):
+    """One row per env. `reward` and the flags are the learner's; `score` is the record's."""
+
+    obs: Any  # To act on next: a new episode's, if one has begun.
+    next_obs: Any  # What the action led to: the true final observation, at an end.
+    reward: Any
+    terminated: Any
+    truncated: Any
+    score: Any = None  # The raw reward, where it differs from `reward`.
+    game_over: Any = None  # The end of the whole game, where the flags also mark lost lives.
+    idle: Any = None  # Rows that only reset their env.
+    columns: Any = None  # Values of the user's columns, by name.
+    action_mask: Any = None
+
+
+class Envs(ABC):
+    """A batch of envs that reset themselves. The spaces are those of one env."""
+
+    num_envs: int
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    reward: Reward
+
+    def close(self) -> None:  # noqa: B027 - Most have nothing to free.
+        """Free whatever Rollbook itself built."""
+
+
+class HostEnvs(Envs):
+    """Envs stepped from Python. Arrays that they return are never reused."""
+
+    on_device = False  # Whether looking at a step's flags would wait for a device.
+
+    @abstractmethod
+    def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
+        """Env i gets `seed + i`. Later episodes count on from there, if asked and possible."""
+
+    @abstractmethod
+    def step(self, actions: Any, active: Array | None = None) -> Step:
+        """Rows of envs that are not `active` mean nothing, so those envs need not be stepped."""
+
+
+class CompiledEnvs(Envs):
+    """Envs as pure JAX functions of a state."""
+
+    @abstractmethod
+    def reset(self, seed: int) -> tuple[Any, Any]:
+        """(state, obs). Env i gets `seed + i`, and later episodes count on from there."""
+
+    @abstractmethod
+    def step(self, state: Any, actions: Any) -> tuple[Any, Step]:
+        """Traceable."""

@@ -1,0 +1,70 @@
+"""A stand-in for a user's env that passes for the env itself."""
+
+import copy
+from typing import Any
+
+from rollbook.envs.layers import walk
+
+
+class Proxy:
+    """Forwards everything that a subclass does not define, `isinstance` included.
+
+    Every library checks envs against its own base classes, and a proxy satisfies them all without
+    touching the user's wrappers. Subclasses keep their own attributes in `__slots__`.
+    """
+
+    __slots__ = ("_inner", "_tracker")
+
+    def __init__(self, env: Any, tracker: Any):
+        self._inner = env
+        self._tracker = tracker
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._inner.__class__  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._inner, name, value)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __bool__(self) -> bool:
+        return bool(self._inner)
+
+    def __enter__(self) -> "Proxy":
+        self._inner.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> Any:
+        return self._inner.__exit__(*error)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is another env, so it is not tracked."""
+        return copy.copy, (self._inner,)
+
+    def _set_aside(self) -> Any:
+        """The env itself, for steps that are not training's. Training's open episodes are cut."""
+        self._tracker.reset()
+        return self._inner
+
+
+def proxies_in(env: Any) -> list[Proxy]:
+    """The tracking proxies among an env's layers, and among those of its sub-envs in this process."""
+    found = []
+    for layer in walk(env):
+        if issubclass(type(layer), Proxy):
+            found.append(layer)
+        sub_envs = getattr(layer, "__dict__", {}).get("envs")
+        if isinstance(sub_envs, list):
+            found += [proxy for sub_env in sub_envs for proxy in proxies_in(sub_env)]
+    return found

@@ -1,0 +1,65 @@
+"""Everything that it takes to build a user's env again."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollbook.envs.references import resolve
+from rollbook.episodes.columns import Column
+from rollbook.errors import InputError, unknown
+
+
+@dataclass(frozen=True)
+class Recipe:
+    env: Any  # A name, a function that makes one env, or a ready env.
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[str | Callable[[Any], Any]] = ()
+    max_episode_steps: int | None = None
+    action_repeat: int | None = None
+    columns: Mapping[str, Column] = field(default_factory=dict)
+
+    def wrap(self, env: Any) -> Any:
+        """Apply the wrappers, first to last."""
+        for wrapper in self.wrappers:
+            env = checked_call(resolve(wrapper) if isinstance(wrapper, str) else wrapper, env)
+        return env
+
+    def limit(self, own: int | None) -> int | None:
+        return agreed("max_episode_steps", self.max_episode_steps, own, "a time limit of")
+
+    def repeat(self, own: int | None) -> int:
+        return agreed("action_repeat", self.action_repeat, own, "an action repeat of") or 1
+
+    def refuse(self, why: str, *names: str) -> None:
+        for name in names:
+            if value := getattr(self, name):
+                raise InputError(f"{name}={value!r} cannot take effect: {why}")
+
+
+def agreed(setting: str, wanted: int | None, own: int | None, phrase: str) -> int | None:
+    """The env's own value, or else the requested one. Rollbook never stacks one on the other."""
+    if None not in (wanted, own) and wanted != own:
+        raise InputError(f"{setting}={wanted} cannot take effect: the env has {phrase} {own}")
+    return wanted if own is None else own
+
+
+def checked_call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    check_arguments(function, *args, **keywords)
+    return function(*args, **keywords)
+
+
+def check_arguments(function: Callable[..., Any], *args: Any, **keywords: Any) -> None:
+    """Name a wrong argument in one line, rather than in a traceback from inside the env."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # Compiled classes have none.
+        return
+    name = getattr(getattr(function, "func", function), "__name__", repr(function))
+    if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+        for key in keywords.keys() - signature.parameters.keys():
+            raise unknown(f"argument of {name}:", key, signature.parameters)
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError as error:
+        raise InputError(f"cannot call {name}: {error}") from None

@@ -1,0 +1,112 @@
+"""Naming users' code in a way that a run can remember: `package.module:name` or `file.py:Name`."""
+
+import ast
+import functools
+import importlib
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollbook.errors import InputError, unknown
+
+
+def is_reference(text: str) -> bool:
+    """Whether this names code. Gymnasium's own `module:Env-v0` does not."""
+    where, _, name = text.partition("(")[0].rpartition(":")
+    return bool(where) and all(part.isidentifier() for part in name.split("."))
+
+
+def resolve(reference: str) -> Callable[..., Any]:
+    """The callable that a reference names. `module:Name(key=1)` also binds literal arguments."""
+    target, bracket, arguments = reference.partition("(")
+    if not is_reference(target):
+        raise InputError(f"{reference!r} must have the form package.module:name or file.py:Name")
+    where, _, name = target.rpartition(":")
+    found: Any = _load_file(Path(where)) if where.endswith(".py") else _import(where)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise unknown(f"name in {where}:", part, (n for n in dir(found) if n[0] != "_"))
+        found = getattr(found, part)
+    if not callable(found):
+        raise InputError(f"{target} is not a class or a function")
+    return functools.partial(found, **_keywords(reference, arguments)) if bracket else found  # type: ignore[no-any-return]
+
+
+def remembered(code: Any) -> str:
+    """A reference that `resolve` can follow from any folder, or else a `<description>`."""
+    if isinstance(code, str):
+        if not is_reference(code):
+            return code
+        target, bracket, arguments = code.partition("(")
+        where, _, name = target.rpartition(":")
+        if where.endswith(".py"):
+            where = str(Path(where).expanduser().absolute())
+        return f"{where}:{name}{bracket}{arguments}"
+    if isinstance(code, functools.partial) and not code.args:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in code.keywords.items())
+        inner = remembered(code.func)
+        if is_reference(inner) and all(map(is_literal, code.keywords.values())):
+            return f"{inner}({arguments})"
+    name = getattr(code, "__qualname__", "")
+    module = sys.modules.get(getattr(code, "__module__", ""))
+    # Loading the main script again would run it again.
+    if module is None or module.__name__ == "__main__" or not name or "<" in name:
+        return f"<{name or type(code).__name__}>"
+    lone_file = module.__file__ and "." not in module.__name__ and not hasattr(module, "__path__")
+    return f"{module.__file__ if lone_file else module.__name__}:{name}"
+
+
+def is_literal(value: Any) -> bool:
+    try:
+        ast.literal_eval(repr(value))
+    except (ValueError, SyntaxError):
+        return False
+    return True
+
+
+def _keywords(reference: str, arguments: str) -> dict[str, Any]:
+    try:
+        call = ast.parse(f"f({arguments}", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args:
+            return {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
+    except (ValueError, SyntaxError):
+        pass
+    raise InputError(f"the arguments in {reference!r} must be literals by name, as in Name(size=4)")
+
+
+def _import(name: str) -> ModuleType:
+    # As under `python -m`, modules in the working folder can be named.
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"cannot import {name}: {error}") from None
+
+
+def _load_file(path: Path) -> ModuleType:
+    path = path.expanduser().absolute()
+    if not path.is_file():
+        nearby = (str(each) for each in path.parent.glob("*.py"))
+        raise unknown("file", str(path), nearby)
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get("__file__") == str(path):
+            return module
+    # As under `python file.py`, the file can import its neighbours.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

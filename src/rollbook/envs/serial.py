@@ -1,0 +1,132 @@
+"""Single envs, stepped one after another and reset by Rollbook."""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rollbook.envs.batching import check_shapes, stacker, unstack
+from rollbook.envs.protocol import HostEnvs, Start, Step
+from rollbook.envs.repeat import over_repeats
+from rollbook.envs.scoring import Scorer
+from rollbook.episodes.columns import Column, StepView
+from rollbook.episodes.scores import Reward
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError
+
+
+class SerialEnvs(HostEnvs):
+    """No reset-only rows, true final observations, and a seed per episode when asked."""
+
+    def __init__(
+        self,
+        envs: Sequence[gymnasium.Env[Any, Any]],
+        scorers: Sequence[Scorer],
+        reward: Reward,
+        columns: Mapping[str, Column],
+        action_repeat: int = 1,
+        *,
+        owned: bool = True,
+    ):
+        self.envs = envs
+        self.num_envs = len(envs)
+        self.observation_space = envs[0].observation_space
+        self.action_space = envs[0].action_space
+        self.reward = reward
+        self._scorers = scorers
+        self._columns = columns
+        self._repeat = action_repeat
+        self._owned = owned
+        self._stack = stacker(self.observation_space)
+        self._seeds: Any = itertools.repeat(None)
+        self._obs: list[Any] = []
+        self._masks: list[Any] | None = None
+
+    def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
+        for scorer in self._scorers:
+            scorer.restart()
+        starts = [env.reset(seed=seed + index) for index, env in enumerate(self.envs)]
+        later = seed + self.num_envs
+        self._seeds = itertools.count(later) if seed_each_episode else itertools.repeat(None)
+        self._obs = [obs for obs, _ in starts]
+        check_shapes("the env's observation", self._obs[0], self.observation_space, ())
+        masked = "action_mask" in starts[0][1]
+        self._masks = [info["action_mask"] for _, info in starts] if masked else None
+        return Start(self._stack(self._obs), self._action_mask())
+
+    def step(self, actions: Any, active: Array | None = None) -> Step:
+        count, observations, masks = self.num_envs, self._obs, self._masks
+        rewards: list[Any] = [0.0] * count
+        terminations, truncations = [False] * count, [False] * count
+        plain = not self._scorers and not self._columns and self._repeat == 1
+        scores, game_overs = (None, None) if plain else ([0.0] * count, [False] * count)
+        values = {name: np.full(count, None) for name in self._columns}
+        finals = {}
+        choices = unstack(actions, count)
+        for index in range(count) if active is None else active.nonzero()[0].tolist():
+            env = self.envs[index]
+            if scores is None or game_overs is None:
+                obs, reward, terminated, truncated, info = env.step(choices[index])
+                over = True
+            else:
+                result, scores[index], over = self._full_step(index, choices[index], values)
+                obs, reward, terminated, truncated, info = result
+                game_overs[index] = over
+            rewards[index] = reward if type(reward) is float else _number(reward)
+            if terminated or truncated:
+                terminations[index], truncations[index] = bool(terminated), bool(truncated)
+                # The reset may write into the same array.
+                finals[index] = obs.copy() if isinstance(obs, np.ndarray) else copy.deepcopy(obs)
+                obs, info = env.reset(seed=next(self._seeds) if over else None)
+            observations[index] = obs
+            if masks:
+                masks[index] = info["action_mask"]
+        next_obs = batch = self._stack(observations)
+        if finals:
+            next_obs = self._stack([finals.get(i, obs) for i, obs in enumerate(observations)])
+        flags = terminations, truncations, scores, game_overs
+        return Step(batch, next_obs, rewards, *flags, None, values, self._action_mask())
+
+    def close(self) -> None:
+        for env in self.envs if self._owned else ():
+            env.close()
+
+    def _action_mask(self) -> Array | None:
+        return np.array(self._masks, bool) if self._masks else None
+
+    def _full_step(self, index: int, action: Any, values: Any) -> tuple[Any, float, bool]:
+        """One agent step, with repeats, scoring and columns: (result, score, game over)."""
+        total = score = 0.0
+        for repeat in range(self._repeat):
+            obs, reward, terminated, truncated, info = self.envs[index].step(action)
+            earned = reward = _number(reward)
+            over = done = bool(terminated or truncated)
+            if self._scorers:
+                earned, over = self._scorers[index].read(reward, done, truncated, info)
+            total, score = total + reward, score + earned
+            view = StepView(obs, action, reward, terminated, truncated, info)
+            for name, column in self._columns.items():
+                value, before = _one_value(name, column.read(view)[0]), values[name][index]
+                if value is not None:
+                    merged = before is not None
+                    value = over_repeats(column, before, value, repeat, np) if merged else value
+                    values[name][index] = value
+            if done:
+                break
+        return (obs, total, terminated, truncated, info), score, over
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise InputError(f"the env's reward must be one number, not {reward!r}") from None
+
+
+def _one_value(name: str, value: Any) -> Any:
+    if np.size(value) != 1:
+        raise InputError(f"column {name!r} must be one value a step, not shape {np.shape(value)}")
+    return value.item() if hasattr(value, "item") else value

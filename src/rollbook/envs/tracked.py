@@ -1,0 +1,140 @@
+"""Tracking proxies for single and vector envs in Gymnasium's manner."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rollbook.envs.conventions import Convention
+from rollbook.envs.layers import elapsed_steps
+from rollbook.envs.old_gym import five_values
+from rollbook.envs.proxy import Proxy
+from rollbook.envs.scoring import Scorer
+from rollbook.episodes.columns import StepView
+from rollbook.episodes.tracker import Tracker
+
+_FLAGS = np.array([False]), np.array([True])
+
+
+class TrackedEnv(Proxy):
+    __slots__ = ("_scorer", "_state")
+
+    def __init__(self, env: Any, tracker: Tracker, scorer: Scorer | None):
+        super().__init__(env, tracker)
+        self._scorer = scorer
+        self._state = "unseen"  # Then "playing", "between lives" or "over".
+
+    def reset(self, *args: Any, **options: Any) -> Any:
+        result = self._inner.reset(*args, **options)
+        if self._state in ("playing", "unseen"):
+            self._tracker.reset()
+            if self._scorer:
+                self._scorer.restart()
+        self._state = "playing"
+        return result
+
+    def step(self, action: Any, *args: Any, **options: Any) -> Any:
+        if self._state != "playing":
+            self._step_without_reset()
+        result = self._inner.step(action, *args, **options)
+        obs, reward, terminated, truncated, info = five_values(result)
+        view = None
+        if self._tracker.columns:
+            view = StepView(obs, action, reward, terminated, truncated, info)
+        over = done = bool(terminated or truncated)
+        if self._scorer:
+            reward, over = self._scorer.read(reward, done, truncated, info)
+        score = np.array([reward]) if isinstance(reward, float | int) else reward
+        self._tracker.step(score, _FLAGS[over and bool(terminated)], _FLAGS[over], view)
+        if done:
+            self._state = "over" if over else "between lives"
+        return result
+
+    def _step_without_reset(self) -> None:
+        """Fine if the env has reset itself. Otherwise this is a dead env or an unseen start."""
+        if self._state != "between lives" and elapsed_steps(self._inner) != 0:
+            self._tracker.mark_partial()
+        self._state = "playing"
+
+    def _set_aside(self) -> Any:
+        self._state = "unseen"
+        return super()._set_aside()
+
+
+class TrackedVector(Proxy):
+    __slots__ = ("_actions", "_convention", "_dead", "_options", "_started")
+
+    def __init__(self, convention: Convention, tracker: Tracker):
+        super().__init__(convention.env, tracker)
+        self._convention = convention
+        self._started = False
+        self._dead: Any = None  # With autoreset disabled, the envs that wait for a reset.
+        self._actions = self._options = None
+
+    def reset(self, *args: Any, **options: Any) -> Any:
+        mask = _reset_mask(options)
+        return self._note_reset(mask, self._inner.reset(*args, **options))
+
+    def step(self, actions: Any, *args: Any, **options: Any) -> Any:
+        if not self._started or self._dead is not None:
+            self._before_step()
+        return self._note_step(self._inner.step(actions, *args, **options), actions)
+
+    def reset_async(self, *args: Any, **options: Any) -> Any:
+        self._options = _reset_mask(options)
+        return self._inner.reset_async(*args, **options)
+
+    def reset_wait(self, *args: Any, **options: Any) -> Any:
+        return self._note_reset(self._options, self._inner.reset_wait(*args, **options))
+
+    def step_async(self, actions: Any) -> Any:
+        self._before_step()
+        self._actions = actions
+        return self._inner.step_async(actions)
+
+    def step_wait(self, *args: Any, **options: Any) -> Any:
+        return self._note_step(self._inner.step_wait(*args, **options), self._actions)
+
+    def _before_step(self) -> None:
+        if not self._started:
+            self._tracker.mark_partial(self._convention.mid_episode())
+        elif self._dead is not None:
+            self._tracker.mark_partial(self._dead)
+        self._started, self._dead = True, None
+
+    def _note_step(self, result: Any, actions: Any) -> Any:
+        convention, tracker = self._convention, self._tracker
+        score, terminated, truncated, envs, idle, restarted = convention.counts(result)
+        if restarted is not None:
+            tracker.reset(restarted)
+        view = convention.view(result, actions) if tracker.columns else None
+        tracker.step(score, terminated, truncated, view, envs, idle)
+        if convention.autoreset == "disabled":
+            ended = np.logical_or(terminated, truncated)
+            self._dead = ended if ended.any() else None
+        return result
+
+    def _note_reset(self, mask: Any, result: Any) -> Any:
+        if mask is not None and not self._started:
+            self._before_step()
+        restarted, unknown = self._convention.after_reset(mask, result)
+        dead, self._dead, self._started = self._dead, None, True
+        if dead is not None and restarted is not None:
+            self._dead = dead & ~restarted if (dead & ~restarted).any() else None
+        # Resetting only envs that have just ended cuts nothing, and need not cost a settlement.
+        if dead is None or restarted is None or (restarted & ~dead).any():
+            self._tracker.reset(restarted)
+        if unknown is not None:
+            self._tracker.mark_partial(unknown)
+        return result
+
+    def _set_aside(self) -> Any:
+        self._started, self._dead = False, None
+        self._convention.after_reset(None, None)
+        return super()._set_aside()
+
+
+def _reset_mask(keywords: Mapping[str, Any]) -> Any:
+    """Read before the reset, which pops it from the caller's dict."""
+    mask = (keywords.get("options") or {}).get("reset_mask")
+    return None if mask is None else np.array(mask, bool)

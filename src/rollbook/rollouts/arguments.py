@@ -1,0 +1,27 @@
+"""Checks shared by `collect` and `evaluate`."""
+
+from typing import Any
+
+import numpy as np
+
+from rollbook.envs.recipe import Recipe
+from rollbook.episodes.columns import ColumnSpecs, parse_columns
+from rollbook.errors import InputError, unknown
+
+ENV_OPTIONS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
+MAX_COUNT = 10**9
+
+
+def check_counts(seed: Any, **counts: Any) -> None:
+    for name, value in {**counts, "seed": seed}.items():
+        low, high = (0, 2**63 - 1) if name == "seed" else (1, MAX_COUNT)
+        if value is not None and not (isinstance(value, int | np.integer) and low <= value <= high):
+            raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
+
+
+def recipe_for(env: Any, columns: ColumnSpecs | None, options: dict[str, Any]) -> Recipe:
+    for name in options.keys() - set(ENV_OPTIONS):
+        raise unknown("option", name, (*ENV_OPTIONS, "episodes", "steps", "num_envs", "seed"))
+    check_counts(0, **{name: options.get(name) for name in ("max_episode_steps", "action_repeat")})
+    given = {name: value for name, value in options.items() if value is not None}
+    return Recipe(env, columns=parse_columns(columns), **given)

@@ -1,0 +1,79 @@
+"""Playing compiled envs: with the actor in one program where it can be traced, else step by step."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rollbook.envs.protocol import CompiledEnvs, HostEnvs, Start, Step
+from rollbook.episodes.table import Array
+from rollbook.rollouts.players import Player, Trace, kept, next_starts
+from rollbook.rollouts.policies import Actor, TraceableActor
+
+
+class CompiledPlayer(Player):
+    """One call and one transfer per block. Observations and actions stay on the device."""
+
+    finishing_rows = 128
+
+    def __init__(self, envs: CompiledEnvs):
+        self._envs = envs
+        self._scan = jax.jit(partial(_scan, envs), static_argnums=(0, 1))
+
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
+        count = self._envs.num_envs
+        self._carry = (*self._envs.reset(seed), actor.initial_state(count), np.ones(count, bool))
+        return None
+
+    def play(
+        self,
+        actor: Actor,
+        rng: np.random.Generator,
+        rows: int,
+        ends_left: Array | None,
+        samples: bool,
+    ) -> Trace:
+        assert isinstance(actor, TraceableActor)
+        noise = actor.noise(rng, rows, self._envs.num_envs)
+        self._carry, trace = self._scan(actor.program, samples, actor.params, self._carry, noise)
+        counts, layout = jax.tree.flatten(trace.steps._replace(next_obs=None))
+        for array in counts:
+            array.copy_to_host_async()
+        steps = layout.unflatten(map(np.asarray, counts))
+        return Trace(*trace[:3], steps._replace(next_obs=trace.steps.next_obs))
+
+
+def _scan(
+    envs: CompiledEnvs, program: Any, samples: bool, params: Any, carry: Any, noise: Any
+) -> tuple[Any, Trace]:
+    params = program.unpack(params)
+
+    def row(carry: Any, noise: Any) -> tuple[Any, Trace]:
+        env_state, obs, state, starts = carry
+        actions, state = program.sample(params, obs, state, starts, None, noise, jnp)
+        env_state, step = envs.step(env_state, program.to_env(actions, jnp))
+        carry = env_state, step.obs, state, next_starts(starts, step)
+        return carry, kept(obs, actions, None, step, samples)
+
+    return jax.lax.scan(row, carry, noise)
+
+
+class SteppedEnvs(HostEnvs):
+    """Compiled envs for a policy that cannot be traced."""
+
+    def __init__(self, envs: CompiledEnvs):
+        self.num_envs, self.reward = envs.num_envs, envs.reward
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        self._envs = envs
+        self._step = jax.jit(envs.step)
+
+    def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
+        self._state, obs = self._envs.reset(seed)
+        return Start(jax.device_get(obs))
+
+    def step(self, actions: Any, active: Array | None = None) -> Step:
+        self._state, step = self._step(self._state, actions)
+        on_host: Step = jax.tree.map(np.asarray, step)
+        return on_host

@@ -1,0 +1,120 @@
+"""Stepping an actor and a batch of host envs together, into [time, env] blocks."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollbook.envs.batching import check_shapes
+from rollbook.envs.protocol import HostEnvs, Step
+from rollbook.episodes.devices import stack_to_host
+from rollbook.episodes.table import Array
+from rollbook.rollouts.policies import Actor
+from rollbook.trees import tree_map
+
+
+class Trace(NamedTuple):
+    """What was played, as [time, env] arrays. `steps` has neither `obs` nor `action_mask`."""
+
+    obs: Any
+    actions: Any
+    action_masks: Any
+    steps: Step
+
+
+def game_over(step: Step) -> Any:
+    if step.game_over is not None:
+        return step.game_over
+    if isinstance(step.terminated, list):
+        return np.logical_or(step.terminated, step.truncated)
+    return step.terminated | step.truncated
+
+
+def next_starts(starts: Any, step: Step) -> Any:
+    """Whether each env's next row is the first of an episode."""
+    return game_over(step) if step.idle is None else game_over(step) | (starts & step.idle)
+
+
+def kept(obs: Any, actions: Any, mask: Any, step: Step, samples: bool) -> Trace:
+    """One row of a trace. Without `samples`, only what counting needs."""
+    step = step._replace(obs=None, action_mask=None)
+    return (
+        Trace(obs, actions, mask, step)
+        if samples
+        else Trace(None, None, None, step._replace(next_obs=None))
+    )
+
+
+class Player(ABC):
+    """Holds the envs' and the actor's state between blocks, and counts nothing."""
+
+    finishing_rows: int  # A good block length when playing on to episodes' ends.
+
+    @abstractmethod
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
+        """Start afresh, and return the envs that are mid-episode all the same, if any."""
+
+    @abstractmethod
+    def play(
+        self,
+        actor: Actor,
+        rng: np.random.Generator,
+        rows: int,
+        ends_left: Array | None,
+        samples: bool,
+    ) -> Trace:
+        """With `ends_left`, an env's rows mean nothing once it has ended that many episodes."""
+
+
+class HostPlayer(Player):
+    def __init__(self, envs: HostEnvs):
+        self._envs = envs
+        self.finishing_rows = 32 if envs.on_device else 256
+
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
+        start = self._envs.reset(seed, seed_each_episode=seed_each_episode)
+        self._obs, self._mask = start.obs, start.action_mask
+        self._state = actor.initial_state(self._envs.num_envs)
+        self._starts: Any = np.ones(self._envs.num_envs, bool)
+        self._checked = False
+        return start.partial
+
+    def play(
+        self,
+        actor: Actor,
+        rng: np.random.Generator,
+        rows: int,
+        ends_left: Array | None,
+        samples: bool,
+    ) -> Trace:
+        envs, obs, mask, state = self._envs, self._obs, self._mask, self._state
+        active = None
+        if ends_left is not None and not envs.on_device:
+            ends_left, active = ends_left.copy(), ends_left > 0
+        played = []
+        for noise in actor.noise(rng, rows, envs.num_envs):
+            actions, state = actor.sample(obs, state, self._starts, mask, noise)
+            if not self._checked:
+                check_shapes("the policy's action", actions, envs.action_space, (envs.num_envs,))
+                self._checked = True
+            step = envs.step(actor.to_env(actions), active)
+            if actor.stateful:
+                self._starts = next_starts(self._starts, step)
+            played.append(
+                (obs, actions, mask, step) if samples else kept(None, None, None, step, False)
+            )
+            obs, mask = step.obs, step.action_mask
+            if active is not None and ends_left is not None and any(over := game_over(step)):
+                ends_left -= over
+                active = ends_left > 0
+                if not active.any():
+                    break
+        self._obs, self._mask, self._state = obs, mask, state
+        observations, choices, masks, steps = zip(*played, strict=True)
+        _, *fields, _ = zip(*steps, strict=True)
+        stacked = Step(None, *map(_stack, fields))
+        return Trace(_stack(observations), _stack(choices), _stack(masks), stacked)
+
+
+def _stack(rows: tuple[Any, ...]) -> Any:
+    return tree_map(lambda *leaves: stack_to_host(leaves), *rows)

@@ -1,0 +1,92 @@
+"""The append-only file that holds a live run's rows.
+
+A commit is a header (payload length, CRC32C), then the payload: a line of JSON with the run's
+counters and each table's size, then one Arrow stream per table. Tables and counters land together
+or not at all, so the books balance after any crash.
+"""
+
+import json
+import os
+import struct
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import google_crc32c
+import pyarrow as pa
+
+from rollbook.runs.folder import sync_folder
+
+_HEADER = struct.Struct("<QI")
+
+
+class Commit(NamedTuple):
+    state: dict[str, Any]
+    streams: dict[str, pa.Buffer]
+
+    def table(self, name: str) -> pa.Table:
+        return pa.ipc.open_stream(self.streams[name]).read_all()
+
+
+def encode(state: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> bytes:
+    streams = {}
+    for name, table in tables.items():
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        streams[name] = sink.getvalue()
+    head = json.dumps({"state": state, "sizes": {name: s.size for name, s in streams.items()}})
+    # Arrow reads its buffers in place, so they start on a multiple of 8.
+    head += " " * (-(len(head) + 1) % 8) + "\n"
+    payload = b"".join([head.encode(), *streams.values()])
+    return _HEADER.pack(len(payload), google_crc32c.value(payload)) + payload
+
+
+class JournalWriter:
+    def __init__(self, path: Path):
+        path.parent.mkdir(exist_ok=True)
+        self.path = path
+        self.position = 0
+        self._file = path.open("xb", buffering=0)
+        sync_folder(path.parent)
+
+    def append(self, commit: bytes) -> None:
+        """Write and sync. After a failure, the same commit can be tried again."""
+        self._file.seek(self.position)
+        unwritten = memoryview(commit)
+        while unwritten:
+            unwritten = unwritten[self._file.write(unwritten) :]
+        os.fsync(self._file.fileno())
+        self.position += len(commit)
+
+    def touch(self) -> None:
+        """Show readers that the writer is alive."""
+        os.utime(self.path)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_commits(path: Path) -> Iterator[Commit]:
+    """Every whole commit. A torn tail is what a crash or a live writer leaves, and is ignored."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while (start := file.tell()) + _HEADER.size <= size:
+            length, checksum = _HEADER.unpack(file.read(_HEADER.size))
+            if not 0 < length <= size - file.tell():
+                return
+            payload = file.read(length)
+            if google_crc32c.value(payload) != checksum:
+                if file.tell() < size:
+                    warnings.warn(
+                        f"{path} is damaged at byte {start:,}; later rows are left out",
+                        stacklevel=2,
+                    )
+                return
+            offset = payload.index(b"\n") + 1
+            head, buffer, streams = json.loads(payload[:offset]), pa.py_buffer(payload), {}
+            for name, stream_size in head["sizes"].items():
+                streams[name] = buffer.slice(offset, stream_size)
+                offset += stream_size
+            yield Commit(head["state"], streams)

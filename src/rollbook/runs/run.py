@@ -1,0 +1,206 @@
+"""A run that is being written."""
+
+import atexit
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from rollbook.envs.proxy import proxies_in
+from rollbook.envs.tracking import tracked
+from rollbook.episodes.clock import Clock
+from rollbook.episodes.columns import ColumnSpecs
+from rollbook.episodes.scores import Reward
+from rollbook.episodes.summary import Summary
+from rollbook.episodes.table import Episodes
+from rollbook.episodes.tracker import Tracker
+from rollbook.errors import InputError
+from rollbook.rollouts.evaluate import evaluate
+from rollbook.rollouts.policies import action_mode
+from rollbook.runs.fold import fold
+from rollbook.runs.folder import PathLike, RunFolder
+from rollbook.runs.intake import Intake
+from rollbook.runs.journal import JournalWriter
+from rollbook.runs.manifest import new_manifest, package_versions
+from rollbook.runs.recorder import Recorder
+from rollbook.sinks.tensorboard import TensorBoardSink, tensorboard_command
+from rollbook.sinks.terminal import TerminalSink
+from rollbook.sinks.update import Sink
+
+Env = TypeVar("Env")
+
+
+class Run:
+    """Records episodes, logs and evaluations into a new folder, on one clock.
+
+    Rows reach the disk within about a second. Closing folds them into Parquet; a run that is never
+    closed is closed when Python exits.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        config: Any = None,
+        *,
+        tensorboard: bool = True,
+        terminal: bool = False,
+        sinks: Iterable[Sink] = (),
+    ):
+        self.folder = RunFolder(path)
+        self.path = self.folder.path
+        self.closed = False
+        self._pid = os.getpid()
+        self._clock = Clock()
+        self._manifest = new_manifest(self._clock.id, config)
+        attempt, sinks = self._manifest["attempt"], list(sinks)
+        self._lock = self.folder.claim()
+        # The journal comes first: once there is a manifest, the run opens.
+        journal = JournalWriter(self.folder.journal(attempt))
+        self.folder.write_manifest(self._manifest)
+        if tensorboard:
+            sinks.append(TensorBoardSink(self.folder.tensorboard, self._manifest["started"]))
+        if terminal:
+            sinks.append(TerminalSink(self.path.name))
+        self._intake = Intake(self._clock, attempt)
+        self._recorder = Recorder(self._intake, journal, sinks, attempt)
+        atexit.register(self.close)
+
+    @property
+    def step(self) -> int:
+        """Rows delivered so far, over all tracked envs."""
+        return self._clock.now
+
+    @property
+    def tensorboard_command(self) -> str:
+        """The command that shows every episode. By default TensorBoard keeps a sample of 1,000."""
+        return tensorboard_command(self.folder.tensorboard)
+
+    def track(self, env: Env, columns: ColumnSpecs | None = None) -> Env:
+        """The same kind of env, with every episode recorded here. Nothing that it returns changes."""
+        self._check_open()
+        if any(proxy._tracker in self._intake.trackers for proxy in proxies_in(env)):
+            raise InputError(
+                "this env is already tracked by this run; its episodes would count twice"
+            )
+        return cast(Env, tracked(env, self._add_tracker, columns))
+
+    def tracker(
+        self,
+        num_envs: int,
+        autoreset: str = "same_step",
+        columns: ColumnSpecs | None = None,
+        reward: Reward = "seen",
+    ) -> Tracker:
+        """A tracker for you to feed. The run drains it."""
+        self._check_open()
+        return self._add_tracker(num_envs, autoreset, columns, lambda: reward)
+
+    def log(self, scalars: Mapping[str, Any], step: int | None = None) -> None:
+        """Record numbers, by default at the current step. A value of None is not recorded."""
+        self._check_open()
+        tags, values = [], []
+        for tag, value in scalars.items():
+            if value is not None:
+                tags.append(str(tag))
+                values.append(value if type(value) is float else _number(tag, value))
+        if step is not None and not (0 <= step < 2**63 and step == int(step)):
+            raise InputError(f"step must be a whole number from 0, not {step!r}")
+        self._intake.log(tags, values, None if step is None else int(step))
+
+    def end_iteration(self) -> Summary:
+        """Close an iteration, and summarise exactly the episodes that ended in it."""
+        self._check_open()
+        summary = self._intake.end_iteration()
+        self._recorder.keep_up(0)
+        return summary
+
+    def mark_iteration(self) -> None:
+        """`end_iteration` for a caller that does not need the summary now. It costs less."""
+        self._check_open()
+        self._intake.mark_iteration()
+
+    def evaluate(self, policy: Any, env: Any, **options: Any) -> Episodes:
+        """`rollbook.evaluate`, recorded in `evaluations/` at the current step."""
+        self._check_open()
+        episodes = evaluate(policy, env, **options)
+        return self.add_evaluation(episodes, action_mode(policy, options.get("deterministic")))
+
+    def add_evaluation(self, episodes: Episodes, mode: str) -> Episodes:
+        """Record evaluation episodes that were played elsewhere, at the current step."""
+        self._check_open()
+        return self._intake.add_evaluation(episodes, mode)
+
+    def flush(self) -> dict[str, int]:
+        """Sync everything so far to the disk, and return the journal's position."""
+        self._check_open()
+        self._recorder.flush()
+        return {"attempt": self._manifest["attempt"], "offset": self._recorder.journal.position}
+
+    def close(self, status: str = "finished") -> None:
+        """Exclude the open episodes as cut, and fold the journal into Parquet."""
+        if self.closed or os.getpid() != self._pid:
+            return
+        self.closed = True
+        atexit.unregister(self.close)
+        try:
+            for tracker in self._intake.trackers:
+                tracker.reset()
+            self._recorder.close()
+            fold(self.folder, self._manifest | {"status": status, "versions": package_versions()})
+        finally:
+            self._lock.release()
+        for tracker in self._intake.trackers if self.step else ():
+            for name in tracker.unseen_columns():
+                source = tracker.columns[name].source
+                warnings.warn(f"column {name!r} never had a value ({source!r})", stacklevel=2)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
+    ) -> None:
+        if kind is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self.close("failed" if issubclass(kind, Exception) else "interrupted")
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}: {'closed' if self.closed else 'open'} at step {self.step:,}>"
+
+    def _add_tracker(
+        self,
+        num_envs: int,
+        autoreset: str,
+        columns: ColumnSpecs | None,
+        reward: Callable[[], Reward],
+    ) -> Tracker:
+        return self._intake.add_tracker(num_envs, autoreset, columns, reward, self._on_settled)
+
+    def _on_settled(self, waiting: int) -> None:
+        if not self.closed and os.getpid() == self._pid:
+            self._recorder.keep_up(waiting)
+        else:
+            warnings.warn(
+                f"steps taken now do not reach {self.path}: {self._why_not()}", stacklevel=1
+            )
+
+    def _check_open(self) -> None:
+        if self.closed or os.getpid() != self._pid:
+            raise InputError(f"cannot add to {self.path}: {self._why_not()}")
+
+    def _why_not(self) -> str:
+        if self.closed:
+            return "the run is closed"
+        return "another process opened it; track the vector env, not the envs inside its workers"
+
+
+def _number(tag: str, value: Any) -> float:
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+    raise InputError(f"log() takes one number per tag, but {tag!r} has {found}")

@@ -1,0 +1,109 @@
+"""The tables' schemas, and the way between NumPy columns and Arrow."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollbook.episodes.table import Rows
+
+_INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
+_WHEN = {"iteration": _INT, "time": _FLOAT, "attempt": _INT}
+_EPISODE = {
+    "episode": _INT,
+    "step": _INT,
+    "env": _INT,
+    "episode_return": _FLOAT,
+    "length": _INT,
+    "end": _TEXT,
+    **_WHEN,
+}
+SCHEMAS = {
+    name: pa.schema(fields)
+    for name, fields in {
+        "episodes": _EPISODE,
+        "evaluations": {**_EPISODE, "evaluation": _INT, "mode": _TEXT},
+        "excluded": {**_EPISODE, "reason": _TEXT, "evaluation": _INT},
+        "agents": {
+            "episode": _INT,
+            "step": _INT,
+            "agent": _TEXT,
+            "agent_return": _FLOAT,
+            "length": _INT,
+            "attempt": _INT,
+            "evaluation": _INT,
+        },
+        "scalars": {"step": _INT, "tag": _TEXT, "value": _FLOAT, **_WHEN},
+        "iterations": {"step": _INT, **_WHEN},
+    }.items()
+}
+# A user's column takes the widest type that any of its values needs.
+_WIDENING = [pa.null(), pa.bool_(), _INT, _FLOAT, _TEXT]
+
+
+def to_arrow(table: str, rows: Mapping[str, Any]) -> pa.Table:
+    """Fixed columns first, null where `rows` lacks them, then the user's, where NaN is null."""
+    schema, count = SCHEMAS[table], len(rows["step"])
+    arrays = {
+        field.name: pa.array(rows[field.name], field.type)
+        if field.name in rows
+        else pa.nulls(count, field.type)
+        for field in schema
+    }
+    for name, values in rows.items():
+        if name not in arrays:
+            arrays[name] = _user_array(values)
+    return pa.table(arrays)
+
+
+def _user_array(values: Any) -> pa.Array:
+    if values.dtype == object:
+        kinds = {type(value) for value in values.tolist()} - {type(None)}
+        if len(kinds) > 1:
+            cast = str if str in kinds else float if float in kinds else int
+            values = [None if value is None else cast(value) for value in values.tolist()]
+    array = pa.array(values, from_pandas=True)
+    return array if array.type in _WIDENING else array.cast(_FLOAT, safe=False)
+
+
+def widest_schema(table: str, schemas: Iterable[pa.Schema]) -> pa.Schema:
+    types = {field.name: field.type for field in SCHEMAS[table]}
+    for schema in dict.fromkeys(schemas):
+        for field in schema:
+            known = types.get(field.name, field.type)
+            types[field.name] = max(known, field.type, key=_WIDENING.index)
+    return pa.schema(types)
+
+
+def joined(schema: pa.Schema, parts: Iterable[pa.Table]) -> pa.Table:
+    """One table of this schema from parts whose columns may be fewer or narrower."""
+
+    def conformed(part: pa.Table) -> pa.Table:
+        if part.schema == schema:
+            return part
+        return pa.table(
+            {
+                field.name: part[field.name].cast(field.type, safe=False)
+                if field.name in part.schema.names
+                else pa.nulls(len(part), field.type)
+                for field in schema
+            }
+        )
+
+    return pa.concat_tables([pa.Table.from_batches([], schema), *map(conformed, parts)])
+
+
+def to_rows(table: pa.Table) -> Rows:
+    rows = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column.type == _TEXT:
+            column = column.dictionary_encode()
+        if pa.types.is_dictionary(column.type):
+            # One Python string per distinct value, not one per row.
+            coded = column.combine_chunks()
+            words = np.array([*coded.dictionary.to_pylist(), None], object)
+            rows[name] = words.take(coded.indices.fill_null(len(words) - 1).to_numpy())
+        else:
+            rows[name] = column.to_numpy()
+    return rows

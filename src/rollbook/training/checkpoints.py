@@ -1,0 +1,103 @@
+"""Checkpoints: safetensors files of arrays, described in JSON. Nothing is pickled."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError, NoRunError, unknown
+from rollbook.networks.normaliser import Moments
+from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams
+from rollbook.runs.folder import FORMAT_VERSION, PathLike, RunFolder, replacing
+from rollbook.trees import tree_map
+
+NAMES = ("latest", "previous", "best")
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    arrays: dict[str, Array]
+    about: dict[str, Any]
+
+    def policy(self) -> Policy:
+        network = PolicyNetwork.from_json(self.about["network"])
+        weights = {name: self.arrays[f"policy.{name}"] for name, _ in network.layout.shapes}
+        normaliser = None
+        if "normaliser.mean" in self.arrays:
+            normaliser = Moments(*(self.arrays[f"normaliser.{name}"] for name in Moments._fields))
+        return Policy(network, PolicyParams(network.layout.pack(weights), normaliser))
+
+    def learner_state(self, like: Any) -> Any:
+        """The saved state, in the structure of `like`."""
+        names = [name for name, _ in _named("learner", like)]
+        saved = {name for name in self.arrays if name.startswith("learner.")}
+        if differing := sorted(saved.symmetric_difference(names)):
+            part = differing[0].split(".")[1]
+            raise InputError(
+                f"{self.path} was trained with other settings: only one of the runs has {part}"
+            )
+        arrays = iter(self.arrays[name] for name in names)
+        return tree_map(lambda _: next(arrays), like)
+
+
+def save(folder: RunFolder, name: str, policy: Policy, state: Any, about: dict[str, Any]) -> None:
+    """Atomically. Saving "latest" keeps the one before as "previous"."""
+    params = policy.program.layout.unpack(np.asarray(policy.params.weights))
+    arrays = [*_named("policy", params), *_named("normaliser", policy.params.normaliser)]
+    arrays += _named("learner", state)
+    about = {"format": FORMAT_VERSION, "network": policy.program.to_json(), **about}
+    data = safetensors.numpy.save(dict(arrays), {"rollbook": json.dumps(about)})
+    path = _path(folder, name)
+    if name == "latest" and path.exists():
+        with path.open("rb") as old, replacing(_path(folder, "previous")) as file:
+            shutil.copyfileobj(old, file)
+    with replacing(path) as file:
+        file.write(data)
+
+
+def load(source: PathLike, name: str = "latest") -> Checkpoint:
+    """`source` is a run folder, or one checkpoint's file."""
+    if name not in NAMES:
+        raise unknown("checkpoint", name, NAMES)
+    folder = RunFolder(source)
+    path = folder.path
+    if not path.is_file():
+        folder.read_manifest()
+        path = _path(folder, name)
+        if not path.exists():
+            others = [each for each in NAMES if _path(folder, each).exists()]
+            hint = f"it has {', '.join(others)}" if others else "it has no checkpoints"
+            raise NoRunError(f"{folder.path} has no {name} checkpoint; {hint}")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            about = json.loads((file.metadata() or {})["rollbook"])
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - No dict.
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is damaged, or not a Rollbook checkpoint: {error}") from None
+    if about["format"] > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {about['format']}; upgrade Rollbook")
+    return Checkpoint(path, arrays, about)
+
+
+def load_policy(run: PathLike, checkpoint: str = "latest", *, deterministic: bool = True) -> Policy:
+    """A run's "latest", "previous" or "best" policy. It runs on NumPy, and needs no JAX."""
+    return load(run, checkpoint).policy().with_mode(deterministic=deterministic)
+
+
+def _path(folder: RunFolder, name: str) -> Path:
+    return folder.checkpoints / f"{name}.safetensors"
+
+
+def _named(prefix: str, tree: Any) -> Iterator[tuple[str, Array]]:
+    if isinstance(tree, dict | tuple):
+        keys = tree if isinstance(tree, dict) else getattr(tree, "_fields", range(len(tree)))
+        for key, item in zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True):
+            yield from _named(f"{prefix}.{key}", item)
+    elif tree is not None:
+        yield prefix, np.array(tree, order="C")

@@ -1,0 +1,132 @@
+"""From presets, a TOML file and keywords or flags to checked settings. Later ones win."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from importlib import resources
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
+
+from rollbook.episodes.columns import parse_columns
+from rollbook.errors import InputError, unknown
+from rollbook.settings import Settings
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+MAX_CONFIG_BYTES = 1 << 20
+_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
+_FLAGS = {"true": True, "false": False}
+
+
+def configure(algorithm: str, env: Any, config: Any, keywords: Mapping[str, Any]) -> Settings:
+    values: dict[str, Any] = {}
+    from_file = {} if config is None else _read_config(config)
+    for layer in (preset(algorithm, env), from_file, keywords):
+        for name, value in layer.items():
+            if name not in FIELDS:
+                raise unknown("setting", name, FIELDS)
+            values[name] = _checked(name, value)
+    settings = Settings(**values)
+    try:
+        parse_columns(settings.columns)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return settings
+
+
+def preset(algorithm: str, env: Any) -> dict[str, Any]:
+    """The tuned settings for a named env. Every library's version of a task shares them."""
+    if not isinstance(env, str):
+        return {}
+    text = (resources.files("rollbook.training") / "presets" / f"{algorithm}.toml").read_text(
+        "utf-8"
+    )
+    presets: dict[str, dict[str, Any]] = tomllib.loads(text)
+    return presets.get(env.rpartition("/")[2], {})
+
+
+def _read_config(config: Any) -> dict[str, Any]:
+    if isinstance(config, Settings):
+        return vars(config)
+    if isinstance(config, Mapping):
+        return dict(config)
+    path = Path(config).expanduser()
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"it is larger than {MAX_CONFIG_BYTES:,} bytes")
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read {path}: TOML files must be saved as UTF-8") from None
+    except ValueError as error:
+        raise InputError(f"cannot read {path} as TOML: {error}") from None
+    values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise InputError(f"{path} gives one setting twice, under two spellings")
+    return values
+
+
+def _checked(name: str, value: Any) -> Any:
+    kind: Any = FIELDS[name].type
+    if isinstance(kind, UnionType):
+        if value is None or (kind != str | None and str(value).lower() == "none"):
+            return None
+        (kind,) = set(get_args(kind)) - {NoneType}
+    origin = get_origin(kind)
+    if origin is Literal:
+        if str(value).lower() not in get_args(kind):
+            raise unknown(name, value, get_args(kind))
+        return value.lower()
+    if origin is tuple:
+        if get_args(kind)[0] is int and isinstance(value, str):
+            value = value.replace(",", " ").split()
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(
+            _number(name, int, item) if get_args(kind)[0] is int else item for item in items
+        )
+    if kind in (int, float):
+        return _number(name, kind, value)
+    if kind is bool and str(value).lower() in _FLAGS:
+        return _FLAGS[str(value).lower()]
+    if kind is str and isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if origin is Mapping and isinstance(value, Mapping):
+        return dict(value)
+    wanted = {bool: "true or false", str: "a path"}.get(kind, "a table of names and values")
+    raise InputError(f"{name} must be {wanted}, not {value!r}")
+
+
+def parse_number(value: Any) -> Decimal | None:
+    """Takes 100000, 100_000, 1e5 and 100k alike."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float | np.number):
+        return None
+    text = str(value).strip().lower()
+    factor = _SUFFIXES.get(text[-1:])
+    try:
+        number = Decimal(text[:-1]) * factor if factor else Decimal(text)
+    except (InvalidOperation, ArithmeticError):
+        return None
+    return number if number.is_finite() and math.isfinite(number) else None
+
+
+def _number(name: str, kind: type, value: Any) -> Any:
+    number = parse_number(value)
+    if number is None or (kind is int and number != number.to_integral_value()):
+        raise InputError(f"{name} must be a {'whole ' * (kind is int)}number, not {value!r}")
+    result, low, high = kind(number), FIELDS[name].metadata["low"], FIELDS[name].metadata["high"]
+    if low is not None and result < low:
+        raise InputError(f"{name} must be at least {low:,}, not {value}")
+    if high is not None and result > high:
+        raise InputError(f"{name} must be at most {high:,}, not {value}")
+    return result

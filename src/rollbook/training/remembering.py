@@ -1,0 +1,56 @@
+"""How a run remembers its env, so that it can be built again."""
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+from rollbook.envs.recipe import Recipe
+from rollbook.envs.references import is_literal, remembered
+from rollbook.episodes.columns import parse_columns
+from rollbook.errors import InputError
+from rollbook.settings import Settings
+
+
+def recipe_of(env: Any, settings: Settings) -> Recipe:
+    limits = settings.max_episode_steps, settings.action_repeat
+    return Recipe(
+        env, settings.env_kwargs, settings.wrappers, *limits, parse_columns(settings.columns)
+    )
+
+
+def stored_config(algorithm: str, env: Any, settings: Settings) -> dict[str, Any]:
+    columns = {
+        name: f"{column.source}:{column.reduce}" if isinstance(column.source, str) else "<function>"
+        for name, column in parse_columns(settings.columns).items()
+    }
+    return {
+        "algorithm": algorithm,
+        "env": remembered(env),
+        **vars(settings),
+        "wrappers": [remembered(wrapper) for wrapper in settings.wrappers],
+        "columns": columns,
+        # JSON has no tuples and no integer keys, so the arguments are also kept as Python literals.
+        "env_literals": {
+            key: repr(value) if is_literal(value) else f"<{type(value).__name__}>"
+            for key, value in settings.env_kwargs.items()
+        },
+    }
+
+
+def stored_recipe(config: Mapping[str, Any]) -> Recipe:
+    if "env_literals" not in config:
+        raise InputError("this run was not trained by Rollbook, so it names no env; pass --env")
+    for text in (config["env"], *config["wrappers"], *config["env_literals"].values()):
+        if text.startswith("<"):
+            raise InputError(
+                f"the run's env was made with {text}, which cannot be built again by name; "
+                "pass --env, or use rollbook.evaluate in Python"
+            )
+    return Recipe(
+        config["env"],
+        {key: ast.literal_eval(text) for key, text in config["env_literals"].items()},
+        config["wrappers"],
+        config["max_episode_steps"],
+        config["action_repeat"],
+        parse_columns({k: v for k, v in config["columns"].items() if not v.startswith("<")}),
+    )

@@ -1,0 +1,194 @@
+"""`rollbook.train`: checks everything, and only then makes the run folder."""
+
+import dataclasses
+import itertools
+import re
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollbook.algorithms.learner import Learner
+from rollbook.envs.making import is_ready, open_envs
+from rollbook.envs.protocol import Envs, first_seed
+from rollbook.envs.recipe import Recipe
+from rollbook.episodes.columns import keyed_by_name
+from rollbook.episodes.table import Episodes
+from rollbook.errors import InputError, require, unknown
+from rollbook.networks.policy import Policy
+from rollbook.rollouts.collector import Collector, player_for
+from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
+from rollbook.runs.folder import RunFolder
+from rollbook.runs.reading import RunData, read
+from rollbook.runs.run import Run
+from rollbook.settings import Settings
+from rollbook.sinks.terminal import TerminalSink
+from rollbook.training import checkpoints
+from rollbook.training.configure import configure
+from rollbook.training.loop import Callback, Loop
+from rollbook.training.remembering import recipe_of, stored_config
+
+ALGORITHMS = {"ppo": ("rollbook.algorithms.ppo", "PPO")}
+TRAINING_STREAM = 1
+NUM_ENVS = 8
+MAX_BATCH_VALUES = 2**32
+
+
+@dataclass
+class Result:
+    path: Path
+    steps: int
+    policy: Policy  # The last one, taking the likeliest action.
+    evaluation: Episodes | None  # Of that policy.
+
+    @cached_property
+    def run(self) -> RunData:
+        return read(self.path)
+
+    @property
+    def episodes(self) -> Episodes:
+        """Every finished training episode."""
+        return self.run.episodes
+
+
+def train(
+    algorithm: str,
+    env: Any,
+    *,
+    config: Any = None,
+    callback: Callback | None = None,
+    eval_env: Any = None,
+    **keywords: Any,
+) -> Result:
+    """Train, and record the run in a new folder.
+
+    `env` is a name, a function that makes one env, or a ready env. Keywords are the fields of
+    `Settings`; they override `config` (a TOML file, a mapping or a `Settings`), which overrides the
+    env's preset. `callback` is called with an `Iteration` after each update. `eval_env` is evaluated
+    in place of `env`; a ready `env` is evaluated only if there is one.
+    """
+    algorithm = str(algorithm).lower()
+    if algorithm not in ALGORITHMS:
+        raise unknown("algorithm", algorithm, ALGORITHMS)
+    settings = configure(algorithm, env, config, keywords)
+    if settings.out:
+        RunFolder(settings.out).check_unused()
+    recipe = recipe_of(env, settings)
+
+    with ExitStack() as stack:
+        envs = stack.enter_context(closing(open_envs(recipe, settings.num_envs, NUM_ENVS)))
+        evaluator = _evaluator(recipe, eval_env, settings, stack)
+        learner = _learner(algorithm, settings, envs)
+        init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)
+        state = _first_state(learner, settings, envs, init_rng)
+        actor = learner.policy(state)
+        _check_size(settings, envs, actor)
+        if evaluator:
+            actor.program.check_fits(evaluator.envs.observation_space, evaluator.envs.action_space)
+        player = player_for(envs, actor)
+        partial = player.reset(
+            actor, first_seed(settings.seed, TRAINING_STREAM), seed_each_episode=False
+        )
+
+        settings = dataclasses.replace(settings, num_envs=envs.num_envs)
+        stored = stored_config(algorithm, env, settings)
+        name = re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", stored["env"])
+        title = f"{algorithm} on {name}"
+        run = Run(
+            settings.out or _new_folder(algorithm, name, settings.seed),
+            stored,
+            tensorboard=settings.tensorboard,
+            sinks=[TerminalSink(title, settings.steps)] if settings.progress else [],
+        )
+        with run:
+            tracker = run.tracker(
+                envs.num_envs, columns=keyed_by_name(recipe.columns), reward=envs.reward
+            )
+            collector = Collector(player, tracker, play_rng)
+            collector.note_start(partial)
+            loop = Loop(
+                name, settings, learner, state, collector, evaluator, run, learn_rng, callback
+            )
+            loop.train()
+    return Result(run.path, run.step, loop.policy, loop.evaluation)
+
+
+def _learner(algorithm: str, settings: Settings, envs: Envs) -> Learner:
+    module, name = ALGORITHMS[algorithm]
+    kind = getattr(require(module, "train"), name)
+    learner: Learner = kind.create(settings, envs.observation_space, envs.action_space)
+    return learner
+
+
+def _first_state(learner: Learner, settings: Settings, envs: Envs, rng: np.random.Generator) -> Any:
+    state = learner.init(rng, envs.num_envs)
+    if settings.init_from is None:
+        return state
+    checkpoint = checkpoints.load(settings.init_from)
+    theirs, ours = checkpoint.policy().program, learner.policy(state).program
+    theirs.check_fits(envs.observation_space, envs.action_space)
+    if theirs.body != ours.body:
+        raise InputError(
+            f"init_from has hidden={theirs.body.sizes[1:-1]} and activation={theirs.body.activation}, "
+            f"but this run has hidden={settings.hidden} and activation={settings.activation}"
+        )
+    return learner.with_weights(state, checkpoint.learner_state(state))
+
+
+def _evaluator(
+    recipe: Recipe, eval_env: Any, settings: Settings, stack: ExitStack
+) -> Evaluator | None:
+    why_not = None
+    if not settings.eval_episodes:
+        why_not = "eval_episodes is 0"
+    elif eval_env is None and is_ready(recipe.env):
+        why_not = "evaluating in the ready env would disturb training; pass eval_env"
+    elif eval_env is recipe.env and is_ready(eval_env):
+        raise InputError("eval_env is the training env; evaluating in it would disturb training")
+    if why_not:
+        for name in ("eval_every", "target_return"):
+            if (value := getattr(settings, name)) is not None and (
+                value or name == "target_return"
+            ):
+                raise InputError(f"{name}={value} cannot take effect: {why_not}")
+        return None
+    if eval_env is not None:
+        own = is_ready(eval_env) or is_ready(recipe.env)
+        recipe = (
+            Recipe(eval_env, columns=recipe.columns)
+            if own
+            else dataclasses.replace(recipe, env=eval_env)
+        )
+    envs = open_envs(recipe, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
+    return Evaluator(stack.enter_context(closing(envs)), recipe.columns, settings.step_cap)
+
+
+def _check_size(settings: Settings, envs: Envs, policy: Policy) -> None:
+    if settings.steps < envs.num_envs:
+        raise InputError(
+            f"steps={settings.steps} is less than one step of num_envs={envs.num_envs}"
+        )
+    width = max(policy.program.body.sizes)
+    if envs.num_envs * settings.rollout_steps * width > MAX_BATCH_VALUES:
+        raise InputError(
+            f"num_envs={envs.num_envs:,} times rollout_steps={settings.rollout_steps:,} times the "
+            f"widest layer ({width:,}) is past the limit of {MAX_BATCH_VALUES:,} values a batch"
+        )
+
+
+def _new_folder(algorithm: str, env: str, seed: int) -> Path:
+    """Reserved by making it, so that commands started together get one each."""
+    stem = "-".join([algorithm, *re.findall(r"\w+", env), f"seed{seed}"])[:120]
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"cannot write a run to {path}: {error.strerror}") from None
+        break
+    return path

@@ -1,4 +1,4 @@
-"""Errors whose message alone tells the user what to do. The command line prints them as one line."""
+"""Errors whose message alone says what to do. The command line prints them as one line."""
 
 import difflib
 import importlib

@@ -1,4 +1,4 @@
-"""Every training setting. Each has one name: as a keyword, as a flag and as a key in a TOML file."""
+"""Every training setting. Each has one name: as a keyword, a flag and a key in a TOML file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

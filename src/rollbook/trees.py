@@ -9,9 +9,8 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     if tree is None:
         return None
     if isinstance(tree, Mapping):
-        return {
-            key: tree_map(function, tree[key], *(o[key] for o in others)) for key in tree.keys()
-        }
+        keys = list(tree.keys())  # Iterating a TensorDict would give its rows.
+        return {key: tree_map(function, tree[key], *(o[key] for o in others)) for key in keys}
     if isinstance(tree, tuple):
         items = [tree_map(function, *leaves) for leaves in zip(tree, *others, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from rollbook.algorithms.slicing import slice_size
 from rollbook.episodes.table import Array
 from rollbook.networks.layout import Layout, Params
 
@@ -48,9 +49,8 @@ def schedule(
     per_epoch = -(-len(cells) // size)
     indices = np.full((epochs * -(-capacity // size), size), PADDING, np.int32)
     used = indices[: epochs * per_epoch].reshape(epochs, per_epoch * size)[:, : len(cells)]
-    used[:] = cells
-    if rng is not None:
-        rng.permuted(used, axis=1, out=used)
+    for epoch in used:
+        epoch[:] = cells if rng is None else rng.permutation(cells)
     return Schedule(indices, epochs * per_epoch)
 
 
@@ -67,27 +67,37 @@ def fit(
 
     def minibatch(indices: jax.Array) -> Any:
         # Padding repeats a real sample, since a NaN in a masked one would still reach the gradient.
-        real = jnp.where(indices == PADDING, indices[0], indices)
+        real = jnp.where(indices == PADDING, order.indices[0, 0], indices)
         return jax.tree.map(lambda array: array.at[real].get(mode="promise_in_bounds"), samples)
+
+    count = order.indices.shape[1]
+    size = slice_size(count)
 
     def objective(params: Params, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
         losses, statistics = loss(params, minibatch(indices))
         # Over the full size, so that the samples of a short last minibatch weigh no more.
         real = indices != PADDING
-        return (losses * real).sum() / len(indices), statistics * real
+        return (losses * real).sum() / count, statistics * real
 
-    gradient = jax.jit(jax.grad(objective, has_aux=True))
+    @jax.jit  # Traced once, for its shapes and for the loop.
+    def gradient(weights: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+        grads, statistics = jax.grad(objective, has_aux=True)(layout.unpack(weights), indices)
+        return jnp.asarray(layout.pack(grads, jnp)), statistics
 
     def step(number: jax.Array, carry: tuple[Fit, jax.Array, jax.Array]) -> Any:
         (weights, adam), totals, largest = carry
-        grads, statistics = gradient(layout.unpack(weights), order.indices[number])
-        flat = layout.pack(grads, jnp)
+
+        def add_slice(sums: Any, indices: jax.Array) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, sums, gradient(weights, indices)), None
+
+        indices = jnp.pad(order.indices[number], (0, -count % size), constant_values=PADDING)
+        sums = jnp.zeros_like(weights), totals
+        (flat, totals), _ = jax.lax.scan(add_slice, sums, indices.reshape(-1, size))
         norm = jnp.sqrt(jnp.dot(flat, flat))
         direction, adam = ADAM.update(flat * jnp.minimum(1, max_grad_norm / norm), adam)
-        stepped = Fit(weights - learning_rate * direction, adam)
-        return stepped, totals + statistics, jnp.maximum(largest, norm)
+        return Fit(weights - learning_rate * direction, adam), totals, jnp.maximum(largest, norm)
 
-    _, shape = gradient.eval_shape(layout.unpack(state.weights), order.indices[0])
+    _, shape = jax.eval_shape(gradient, state.weights, order.indices[0, :size])
     start = state, jnp.zeros(shape.shape), jnp.float32(0)
     state, totals, largest = jax.lax.fori_loop(0, order.steps, step, start)
     means = totals.sum(axis=1) / jnp.maximum((order.indices != PADDING).sum(), 1)
@@ -96,8 +106,8 @@ def fit(
 
 def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
     """Launch two independent programs at once. XLA runs one thread's programs one at a time."""
-    launched = _helper().submit(second)
-    return first(), launched.result()
+    launched = first()
+    return launched, _helper().submit(second).result()
 
 
 @cache

@@ -1,5 +1,6 @@
 """What the training loop asks of an algorithm."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,8 +19,11 @@ class Learner(Protocol):
 
     def update(
         self, state: Any, batch: Batch, rng: np.random.Generator, progress: float
-    ) -> tuple[Any, dict[str, float]]:
-        """(new state, scalars to log). `progress` runs from 0 to 1. The old state stays usable."""
+    ) -> tuple[Any, Callable[[], dict[str, float]]]:
+        """Launch the update: (new state, a function that waits for it and gives scalars to log).
+
+        `progress` runs from 0 to 1. The old state stays usable, in case this update goes wrong.
+        """
 
     def with_weights(self, state: Any, other: Any) -> Any:
         """`state`, with the networks and normalisers of another run's."""

@@ -3,6 +3,7 @@
 Actor and critic share nothing, not even a gradient norm, so they are fitted side by side.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollbook.algorithms.fitting import Fit, Schedule, compiled, fit, schedule, side_by_side
-from rollbook.algorithms.returns import generalised_advantages, running_returns
+from rollbook.algorithms.returns import generalised_advantages, running_returns, successor_values
+from rollbook.algorithms.slicing import in_slices
 from rollbook.networks.layout import Layout, Params
 from rollbook.networks.mlp import MLP
 from rollbook.networks.normaliser import Moments, clipped, scale
 from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams
-from rollbook.rollouts.batch import Batch, episode_order
+from rollbook.rollouts.batch import Batch, Transitions
 from rollbook.settings import Settings
 
 ACTOR_SCALARS = ("policy_loss", "entropy", "approx_kl", "clip_fraction", "policy_grad_norm")
@@ -125,34 +127,42 @@ class PPO:
 
     def update(
         self, state: State, batch: Batch, rng: np.random.Generator, progress: float
-    ) -> tuple[State, dict[str, float]]:
+    ) -> tuple[State, Callable[[], dict[str, float]]]:
         config = self.config
-        *normalisers, samples, explained = self._prepare(
-            state, batch._replace(episode=None, t=None)
-        )
-        samples = samples._replace(episode=batch.episode.ravel(), t=batch.t.ravel())
-        cells = np.flatnonzero(batch.valid) if config.shuffle else episode_order(batch)
+        valid = batch.transitions.valid
+        *normalisers, samples, explained = self._prepare(state, batch.transitions)
+        cells = np.flatnonzero(valid) if config.shuffle else batch.episode_order()
         shuffler = rng if config.shuffle else None
-        order = schedule(cells, batch.valid.size, config.minibatch_size, config.epochs, shuffler)
+        order = schedule(cells, valid.size, config.minibatch_size, config.epochs, shuffler)
+        samples = samples._replace(episode=batch.labels.episode.ravel(), t=batch.labels.t.ravel())
         rate = config.learning_rate * (1 - progress if config.anneal else 1)
         (actor, of_actor), (critic, of_critic) = side_by_side(
             partial(self._fit_actor, state.actor, samples, order, rate),
             partial(self._fit_critic, state.critic, samples, order, rate),
         )
-        names = (*ACTOR_SCALARS, *CRITIC_SCALARS, "explained_variance")
-        values = [*np.asarray(of_actor).tolist(), *np.asarray(of_critic).tolist(), float(explained)]
-        scalars = {f"losses/{name}": value for name, value in zip(names, values, strict=True)}
-        return State(actor, critic, *normalisers), scalars | {"charts/learning_rate": rate}
+
+        def scalars() -> dict[str, float]:
+            names = (*ACTOR_SCALARS, *CRITIC_SCALARS, "explained_variance")
+            values = np.hstack([np.asarray(each) for each in (of_actor, of_critic, explained)])
+            losses = {f"losses/{k}": v for k, v in zip(names, values.tolist(), strict=True)}
+            return losses | {"charts/learning_rate": rate}
+
+        return State(actor, critic, *normalisers), scalars
 
     @compiled
-    def _prepare(self, state: State, batch: Batch) -> tuple[Any, ...]:
+    def _prepare(self, state: State, batch: Transitions) -> tuple[Any, ...]:
         """Everything that stays fixed through the epochs, in one pass after the rollout."""
         config, network = self.config, self.network
         valid, shape = batch.valid.ravel(), batch.valid.shape
         actor = network.unpack(PolicyParams(state.actor.weights, state.obs_moments))
         actions, masks = jax.tree.map(_flat, (batch.actions, batch.action_masks))
-        outputs = network.body(actor, network.features(actor, batch.obs, jnp), jnp)
-        log_probs, _ = network.head.log_prob_and_entropy(actor, outputs, masks, actions, jnp)
+
+        def log_prob(rows: Any) -> Any:
+            features, actions, masks = rows
+            outputs = network.body(actor, features, jnp)
+            return network.head.log_prob_and_entropy(actor, outputs, masks, actions, jnp)[0]
+
+        log_probs = in_slices(log_prob, (network.features(actor, batch.obs, jnp), actions, masks))
 
         # The log-probabilities above are those of the policy that acted. The normaliser moves now,
         # so that the weights are always fitted to the one that they are saved with.
@@ -162,9 +172,13 @@ class PPO:
             actor = network.unpack(PolicyParams(state.actor.weights, obs_moments))
         features = network.features(actor, batch.obs, jnp)
         critic = self.critic_layout.unpack(state.critic.weights)
-        values, next_values = (
-            self.critic(critic, x, jnp).reshape(shape)
-            for x in (features, network.features(actor, batch.next_obs, jnp))
+
+        def value(features: jax.Array) -> Any:
+            return self.critic(critic, features, jnp)[:, 0]
+
+        values = in_slices(value, features).reshape(shape)
+        next_values = successor_values(
+            lambda obs: in_slices(value, network.features(actor, obs, jnp)), values, batch
         )
 
         rewards, return_moments, running = (

@@ -1,7 +1,12 @@
 """Returns and advantages. Arrays are [time, env]."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+
+from rollbook.rollouts.batch import Transitions
 
 
 def generalised_advantages(
@@ -20,11 +25,29 @@ def generalised_advantages(
         A_t = delta_t + gamma lambda A_t+1, where the episode goes on
 
     `next_values` are those of the true successors, so a timeout bootstraps from the final
-    observation. Either flag stops the sum, so that no advantage crosses a reset. Invalid rows get 0.
+    observation. Either flag stops the sum, so no advantage crosses a reset. Invalid rows get 0.
     """
     deltas = rewards + gamma * jnp.where(terminated, 0, next_values) - values
     carries = jnp.where(valid & ~(terminated | truncated), gamma * lam, 0.0)
     return _discounted_sums(jnp.where(valid, deltas, 0), carries, jnp.zeros_like(values[0]), True)
+
+
+def successor_values(
+    value: Callable[[Any], jax.Array], values: jax.Array, batch: Transitions
+) -> jax.Array:
+    """V(next_obs). That is the next row's value, except after a timeout or the last valid row."""
+    followed = jnp.concatenate([batch.valid[1:], jnp.zeros_like(batch.valid[:1])])
+    own = batch.valid & ~batch.terminated & (batch.truncated | ~followed)
+    wanted = own.any(axis=1)
+    rows = jnp.argsort(~wanted)
+
+    def fill(number: jax.Array, known: jax.Array) -> jax.Array:
+        row = rows[number]
+        found = value(jax.tree.map(lambda leaf: leaf[row], batch.next_obs))
+        return known.at[row].set(jnp.where(own[row], found, known[row]))
+
+    filled: jax.Array = jax.lax.fori_loop(0, wanted.sum(), fill, jnp.roll(values, -1, axis=0))
+    return filled
 
 
 def running_returns(

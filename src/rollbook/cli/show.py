@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     shares = {k.replace("_", "-"): v for k, v in dataclasses.asdict(books).items() if k != "clock"}
     parts = " + ".join(f"{count:,} {kind}" for kind, count in shares.items() if count) or "0"
+    balance = "=" if books.balanced else "DO NOT BALANCE against"
     last = evaluations and data.evaluations.between(evaluations[-1]["step"])
     main = [key for key in ("algorithm", "env", "env_id", "seed") if key in data.config]
     print_rows(
@@ -68,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
             name: window.summary(),
             **{f"  {column}": text for column, text in column_rows(window).items()},
             "evaluation": last and f"{last.summary()} at step {evaluations[-1]['step']:,}",
-            "books": f"{parts} {'=' if books.balanced else 'DO NOT BALANCE against'} {books.clock:,} steps",
+            "books": f"{parts} {balance} {books.clock:,} steps",
             "curves": command,
         }
     )

@@ -34,7 +34,7 @@ def unstack(actions: Any, count: int) -> Sequence[Any]:
     if isinstance(actions, np.ndarray):
         # Python's integers are quicker than NumPy's in most envs.
         scalar_choices = actions.ndim == 1 and actions.dtype.kind == "i"
-        return actions.tolist() if scalar_choices else list(actions)  # type: ignore[no-any-return]
+        return actions.tolist() if scalar_choices else list(actions)
     return [tree_map(lambda leaf, i=i: leaf[i], actions) for i in range(count)]
 
 

@@ -45,7 +45,7 @@ class Convention(ABC):
 
     @abstractmethod
     def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
-        """(envs that began a new game, envs whose score is now unknown). None means all, and none."""
+        """Envs that began a new game (None: all), and envs whose score is lost (None: none)."""
 
     @abstractmethod
     def mid_episode(self) -> Array:

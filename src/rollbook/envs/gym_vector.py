@@ -96,7 +96,7 @@ class GymVector(Convention):
 
     def mid_episode(self) -> Array:
         if self.layers.has_limit:
-            return np.array(self._base.call("get_wrapper_attr", "_elapsed_steps")) != 0
+            return np.array(self._base.call("get_wrapper_attr", "_elapsed_steps"), bool)
         steps = getattr(self._base, "steps", None)
         known = steps is not None and np.shape(steps) == (self.num_envs,)
         return to_host(steps) != 0 if known else np.ones(self.num_envs, bool)
@@ -109,7 +109,7 @@ class GymVector(Convention):
         return getattr(self._base, "max_episode_steps", None)
 
     def _final_obs(self, obs: Any, info: Any, ended: Array) -> Any:
-        envs = ended.nonzero()[0]
+        envs = ended.nonzero()[0].tolist()
         owns = [info[env] if isinstance(info, Sequence) else _of_env(info, env) for env in envs]
         finals = [own.get("final_obs", own.get("final_observation")) for own in owns]
         if any(final is None for final in finals):
@@ -156,7 +156,7 @@ def _of_env(info: Mapping[str, Any], env: int) -> dict[str, Any]:
 
 
 def _ending_info(info: Any, env: int) -> dict[str, Any]:
-    """The info of the step that ended this env's episode. A vector recorder's entry lies outside."""
+    """The info of the step that ended this env's episode, plus a vector recorder's entry."""
     own = info[env] if isinstance(info, Sequence) else _of_env(info, env)
     if own.get("final_info") is None:
         return dict(own)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from rollbook.envs.driver import VectorDriver
 from rollbook.envs.gym_single import MAX_SERIAL_ENVS, make_registered, serial_envs
@@ -30,8 +30,7 @@ def open_envs(recipe: Recipe, num_envs: int | None, default_num_envs: int) -> En
     if isinstance(source, str) and not is_reference(source):
         family, slash, name = source.partition("/")
         if slash and family in FAMILIES:
-            envs: Envs = _adapter(family).by_name(name, recipe, count)
-            return envs
+            return cast(Envs, _adapter(family).by_name(name, recipe, count))
         if source.endswith(".py"):
             raise InputError(f"name the env in the file too, as in {source}:MyEnv")
         bases = (make_registered(recipe) for _ in range(_serial_count(count)))
@@ -48,8 +47,7 @@ def open_envs(recipe: Recipe, num_envs: int | None, default_num_envs: int) -> En
 
     for family, (library, _, _) in FAMILIES.items():
         if comes_from(env[0] if isinstance(env, tuple) and env else env, library):
-            envs = _adapter(family).from_env(env, recipe, count)
-            return envs
+            return cast(Envs, _adapter(family).from_env(env, recipe, count))
     if convention := vector_convention(env):
         recipe.refuse("a vector env is used as it is", "wrappers", "action_repeat")
         if recipe.limit(own_limit := convention.time_limit()) != own_limit:

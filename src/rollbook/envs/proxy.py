@@ -59,7 +59,7 @@ class Proxy:
 
 
 def proxies_in(env: Any) -> list[Proxy]:
-    """The tracking proxies among an env's layers, and among those of its sub-envs in this process."""
+    """The tracking proxies among the layers of an env and of its sub-envs in this process."""
     found = []
     for layer in walk(env):
         if issubclass(type(layer), Proxy):

@@ -33,7 +33,7 @@ def resolve(reference: str) -> Callable[..., Any]:
         found = getattr(found, part)
     if not callable(found):
         raise InputError(f"{target} is not a class or a function")
-    return functools.partial(found, **_keywords(reference, arguments)) if bracket else found  # type: ignore[no-any-return]
+    return functools.partial(found, **_keywords(reference, arguments)) if bracket else found
 
 
 def remembered(code: Any) -> str:

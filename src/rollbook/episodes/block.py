@@ -8,8 +8,10 @@ import numpy as np
 from rollbook.episodes.devices import DeviceRows, is_jax, is_torch, to_host
 from rollbook.episodes.table import Array
 
-MAX_CELLS = 1 << 19
+MAX_CELLS = 1 << 20
 MAX_ROWS = 1024
+MAX_RAW_WIDTH = 64
+FLAG = np.dtype(bool)
 ABSENT = -1
 
 
@@ -54,12 +56,34 @@ class Block:
         self.columns = {name: (Lane(shape, None), Lane(shape, bool)) for name in columns}
         self.first_ticks: list[int] = []
         self.times: list[float] = []
+        # For few envs, keeping a row's bytes costs half as much as three writes into arrays.
+        self.raw: list[bytes] = []  # Rewards, terminated and truncated of the newest rows, in turn.
+        self.raw_dtype: np.dtype[Any] | None = None
         # These two exist only once a row has needed them.
         self.positions: Array | None = None  # Each cell's place in its row's batch, or ABSENT.
         self.idle: Lane | None = None
 
     def __len__(self) -> int:
         return len(self.times)
+
+    def put_plain(self, rewards: Array, terminated: Array, truncated: Array) -> None:
+        """Write the next row, and let rows of its type take the quicker way from now on."""
+        self.unpack_raw()
+        row = len(self)
+        self.rewards.host[row] = checked("rewards", rewards, rewards.shape)
+        self.terminated.host[row] = terminated
+        self.truncated.host[row] = truncated
+        if len(rewards) <= MAX_RAW_WIDTH:
+            self.raw_dtype = rewards.dtype
+
+    def unpack_raw(self) -> None:
+        if self.raw:
+            rows = slice(len(self) - len(self.raw) // 3, len(self))
+            lanes = (self.rewards, self.raw_dtype), (self.terminated, FLAG), (self.truncated, FLAG)
+            for first, (lane, dtype) in enumerate(lanes):
+                values = np.frombuffer(b"".join(self.raw[first::3]), dtype)
+                lane.host[rows] = values.reshape(-1, self._shape[1])
+            self.raw.clear()
 
     def put_positions(self, index: Any, positions: Array) -> None:
         if self.positions is None:

@@ -21,13 +21,14 @@ class Ledger:
     ):
         self._next_step = next_step
         self._returns = np.zeros(num_envs)
+        self._envs = np.arange(num_envs, dtype=np.int64)
         self._last_ticks = np.zeros(num_envs, np.int64)
         self._awaits_reset = np.zeros(num_envs, bool)
         self._next_id = first_episode + num_envs
         self._unproven: Array | None = np.ones(num_envs, bool)  # No whole episode so far.
         self._finished: list[Rows] = []
         self._excluded: list[Rows] = []
-        self.ids = first_episode + np.arange(num_envs, dtype=np.int64)
+        self.ids = first_episode + self._envs
         self.lengths = np.zeros(num_envs, np.int64)
         self.partial = np.zeros(num_envs, bool)
         self.accumulators = {name: Accumulator(c.reduce, num_envs) for name, c in columns.items()}
@@ -41,12 +42,13 @@ class Ledger:
         done = terminated | block.truncated.take(size)
         first_ticks = np.array(block.first_ticks, np.int64)
         positions = None if block.positions is None else block.positions[:size]
+        idle = block.idle.take(size) if block.idle else None
 
-        if positions is None and block.idle is None and not self._ends_on_a_reset_row(done):
+        if positions is None and idle is None and not self._ends_on_a_reset_row(done):
             segments = Segments(done.shape, done.ravel().nonzero()[0])
             skipped, lengths = self._count_regular(segments, done)
         else:
-            counted = self._counted_cells(done, positions, block.idle and block.idle.take(size))
+            counted = self._counted_cells(done, positions, idle)
             cells = (done & counted).ravel().nonzero()[0]
             if positions is not None:
                 cells = cells[(first_ticks[:, None] + positions).ravel()[cells].argsort()]
@@ -158,7 +160,7 @@ class Ledger:
 
     def _note_last_ticks(self, first_ticks: Array, positions: Array | None) -> None:
         if positions is None:
-            self._last_ticks = np.arange(first_ticks[-1], first_ticks[-1] + len(self.ids))
+            np.add(self._envs, first_ticks[-1], out=self._last_ticks)
         else:
             ticks = np.where(positions == ABSENT, 0, first_ticks[:, None] + positions)
             self._last_ticks = np.maximum(self._last_ticks, ticks.max(axis=0))

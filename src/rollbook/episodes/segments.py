@@ -8,7 +8,7 @@ import numpy as np
 from rollbook.episodes.table import Array
 
 # From this width on, one NumPy call per row is cheaper than an index per cell.
-ROW_WISE_WIDTH = 160
+ROW_WISE_WIDTH = 100
 
 
 class Segments:
@@ -32,34 +32,30 @@ class Segments:
         Always strictly left to right: NumPy's pairwise sums would make a return's last bits depend
         on where the blocks fall.
         """
-        ended = np.empty(len(self), carry.dtype)
         with np.errstate(invalid="ignore", over="ignore"):
             if self.num_envs >= ROW_WISE_WIDTH:
-                for row, (span, envs) in zip(values, self._ends_by_row, strict=True):
+                edges = self.rows.searchsorted(np.arange(self.num_rows + 1)).tolist()
+                ended, fresh = [carry[:0]], np.array(identity, carry.dtype)
+                for row, start, stop in zip(values, edges, edges[1:], strict=False):
                     ufunc(carry, row, carry)
-                    ended[span] = carry[envs]
-                    carry[envs] = identity
-                return ended
-            ended.fill(identity)
-            totals = np.concatenate([carry, ended])
-            ufunc.at(
-                totals, self._slots[:-1].ravel(), values.astype(carry.dtype, copy=False).ravel()
-            )
+                    if start < stop:
+                        envs = self.envs[start:stop]
+                        ended.append(carry[envs])
+                        carry[envs] = fresh
+                return np.concatenate(ended)
+            totals = np.concatenate([carry, np.full(len(self), identity, carry.dtype)])
+            flat = values.astype(carry.dtype, copy=False).ravel()
+            ufunc.at(totals, self._slots[:-1].ravel(), flat)
         carry[:] = totals[self._slots[-1]]
-        return totals[self._slots[self.rows, self.envs]]
+        return np.asarray(totals[self._slots[self.rows, self.envs]])
 
     def hand_over(self, state: Array, successors: Any) -> Array:
-        """The `state` of each ended episode, where the one that follows end i gets successors[i]."""
+        """Each ended episode's `state`, where the one that follows end i gets successors[i]."""
         earlier, later, last = self._links
-        ended = state[self.envs]
+        ended: Array = state[self.envs]
         ended[later] = successors[earlier]
         state[self.envs[last]] = successors[last]
         return ended
-
-    @cached_property
-    def _ends_by_row(self) -> list[tuple[slice, Array]]:
-        edges = self.rows.searchsorted(np.arange(self.num_rows + 1)).tolist()
-        return [(span, self.envs[span]) for span in map(slice, edges, edges[1:])]
 
     @cached_property
     def _slots(self) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from rollbook.episodes.block import ABSENT, Block, Lane, checked
+from rollbook.episodes.block import ABSENT, FLAG, Block, Lane, checked
 from rollbook.episodes.books import Books
 from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs, StepView, parse_columns
@@ -77,7 +77,8 @@ class Tracker:
         `idle` marks rows that only reset their env, beyond those that `autoreset` implies.
         """
         block, clock, shape = self._block, self.clock, self._shape
-        with clock.lock:
+        clock.lock.acquire()  # Twice as quick as `with`.
+        try:
             row, delivered = len(block.times), self.num_envs
             if (
                 type(rewards) is type(terminated) is type(truncated) is ndarray
@@ -85,9 +86,10 @@ class Tracker:
                 and envs is idle is None
                 and not self.columns
             ):
-                block.rewards.host[row] = rewards
-                block.terminated.host[row] = terminated
-                block.truncated.host[row] = truncated
+                if rewards.dtype is block.raw_dtype and terminated.dtype is truncated.dtype is FLAG:
+                    block.raw += rewards.tobytes(), terminated.tobytes(), truncated.tobytes()
+                else:
+                    block.put_plain(rewards, terminated, truncated)
             else:
                 delivered = self._put_row(row, rewards, terminated, truncated, info, envs, idle)
             block.first_ticks.append(clock.now)
@@ -96,6 +98,8 @@ class Tracker:
             if row + 1 < block.capacity:
                 return
             self._settle()
+        finally:
+            clock.lock.release()
         self._announce()
 
     def step_block(
@@ -118,6 +122,7 @@ class Tracker:
         present = _unless_all(True, "present", present, shape)
         block, clock, start = self._block, self.clock, 0
         with clock.lock:
+            block.unpack_raw()
             while start < shape[0]:
                 row = len(block)
                 count = min(shape[0] - start, block.capacity - row)
@@ -184,6 +189,7 @@ class Tracker:
 
     def _settle(self) -> None:
         if len(self._block):
+            self._block.unpack_raw()
             self._ledger.settle(self._block, self.clock.origin)
             self._block.clear()
 
@@ -209,6 +215,7 @@ class Tracker:
     ) -> int:
         """Buffer a row of any kind, and return its number of cells. Checks come before writes."""
         block, shape = self._block, self._shape
+        block.unpack_raw()
         if envs is not None:
             envs = self._checked_envs(envs)
             shape = envs.shape

@@ -26,7 +26,7 @@ class PolicyParams(NamedTuple):
 
 @dataclass(frozen=True)
 class PolicyNetwork:
-    """Observation to action, as pure functions of the parameters. Hashable, so JAX can key on it."""
+    """Observation to action, as pure functions of the parameters. Hashable, for JAX's cache."""
 
     encoder: Encoder
     body: MLP

@@ -1,6 +1,8 @@
 """Transitions as a learner takes them, and as a user reads them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,26 +11,61 @@ from rollbook.episodes.table import Array, Episodes
 from rollbook.trees import tree_map
 
 
-class Batch(NamedTuple):
+class Transitions(NamedTuple):
     """[time, env] arrays, in time order. Where `valid` is False, the other fields mean nothing."""
 
     obs: Any
     actions: Any
     rewards: Any
-    terminated: Any
-    truncated: Any  # False where `terminated` holds.
+    terminated: Any  # Wins where both flags are set.
+    truncated: Any
     next_obs: Any  # The true final observation, where an episode ends.
     action_masks: Any
     valid: Any  # False for reset-only rows and for padding.
-    delivered: Any  # Cells that took a tick of the clock: all but the padding.
-    episode: Any
-    t: Any
 
 
-def episode_order(batch: Batch) -> Array:
-    """The valid cells of the flattened batch, episode by episode, each in time order."""
-    cells = np.flatnonzero(batch.valid)
-    return cells[np.argsort(batch.episode.ravel()[cells], kind="stable")]
+class Labels(NamedTuple):
+    episode: Array
+    t: Array
+    delivered: Array  # Cells that took a tick of the clock: all but the padding.
+
+
+class Batch:
+    """Transitions, which may still be on their way from a device, and their labels.
+
+    Asking for the labels waits for the transitions. A learner launches its first program before
+    it asks, so that the device does not wait for the host.
+    """
+
+    def __init__(self, transitions: Transitions, label: Callable[[], Labels]):
+        self.transitions = transitions
+        self._label = label
+
+    @cached_property
+    def labels(self) -> Labels:
+        return self._label()
+
+    def episode_order(self, chosen: Array | None = None) -> Array:
+        """The valid (or chosen) cells of the flat batch, episode by episode, each in time order."""
+        cells = np.flatnonzero(self.transitions.valid if chosen is None else chosen)
+        return cells[np.argsort(self.labels.episode.ravel()[cells], kind="stable")]
+
+    def resized(self, rows: int) -> "Batch":
+        """The same batch with more or fewer rows of padding after its last."""
+        missing = rows - len(self.transitions.valid)
+        if not missing:
+            return self
+        widths = (0, max(0, missing))
+        return _mapped(lambda a: np.pad(a, [widths] + [(0, 0)] * (a.ndim - 1))[:rows], [self])
+
+    @staticmethod
+    def joined(batches: "list[Batch]") -> "Batch":
+        return _mapped(lambda *arrays: np.concatenate(arrays), batches)
+
+
+def _mapped(function: Callable[..., Any], batches: list[Batch]) -> Batch:
+    transitions, labels = tree_map(function, *((each.transitions, each.labels) for each in batches))
+    return Batch(transitions, lambda: labels)
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,20 +76,22 @@ class Rollout:
     actions: Any
     rewards: Array
     terminated: Array
-    truncated: Array
+    truncated: Array  # False where `terminated` holds.
     next_obs: Any
     action_masks: Array | None
     episode: Array
     t: Array
     env: Array
-    episodes: Episodes | None = None  # Those that ended in the rollout, with their raw scores.
+    episodes: Episodes | None = None  # Those that lie wholly inside, with their raw scores.
 
     @classmethod
-    def of(cls, batch: Batch, cells: Array, episodes: Episodes | None = None) -> "Rollout":
-        rows, envs = np.divmod(cells, batch.valid.shape[1])
-        flat = tree_map(lambda array: np.asarray(array)[rows, envs], batch._asdict())
-        del flat["valid"], flat["delivered"]
-        return cls(**flat, env=envs, episodes=episodes)
+    def of(cls, batch: Batch, cells: Array) -> "Rollout":
+        rows, envs = np.divmod(cells, batch.transitions.valid.shape[1])
+        fields = batch.transitions._asdict() | batch.labels._asdict()
+        del fields["valid"], fields["delivered"]
+        flat = tree_map(lambda array: np.asarray(array)[rows, envs], fields)
+        flat["truncated"] &= ~flat["terminated"]
+        return cls(**flat, env=envs)
 
     def __len__(self) -> int:
         return len(self.t)

@@ -1,6 +1,7 @@
 """Ordered rollouts for users."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import unknown
 from rollbook.rollouts.arguments import check_counts, recipe_for
-from rollbook.rollouts.batch import Batch, Rollout, episode_order
-from rollbook.rollouts.collector import BATCH_MODES, STEP_CAP, Collector, joined, player_for
+from rollbook.rollouts.batch import Batch, Rollout
+from rollbook.rollouts.collector import BATCH_MODES, STEP_CAP, Collector, player_for
 from rollbook.rollouts.policies import as_actor
 
 BLOCK_ROWS = 1024
@@ -48,37 +49,29 @@ def collect(
         tracker = Tracker(width, columns=keyed_by_name(recipe.columns))
         collector = Collector(player_for(envs, actor), tracker, np.random.default_rng([seed, 1]))
         collector.reset(actor, first_seed(seed), seed_each_episode=True)
-        stubs = collector.partial.nonzero()[0] if whole else []
+        stubs = np.flatnonzero(collector.partial & whole)
 
-        def usable(batch: Batch) -> Batch:
-            return batch._replace(valid=batch.valid & ~np.isin(batch.episode, stubs))
+        def usable(batch: Batch) -> Array:
+            return np.asarray(batch.transitions.valid & ~np.isin(batch.labels.episode, stubs))
 
         # Finishing adds at least one step per env.
         batches, missing = [], steps - width * whole
         while missing > 0:
-            batches.append(usable(collector.collect(actor, min(BLOCK_ROWS, -(-missing // width)))))
-            missing -= int(batches[-1].valid.sum())
+            batches.append(collector.collect(actor, min(BLOCK_ROWS, -(-missing // width))))
+            missing -= int(usable(batches[-1]).sum())
         if whole:
-            batches += map(usable, collector.finish(actor, cap=step_cap))
+            batches += collector.finish(actor, cap=step_cap)
 
-    batch = joined(batches)
-    batch = batch._replace(actions=actor.to_env(batch.actions))
-    cells = _whole_episodes(batch, steps) if whole else _earliest(batch, steps)
+    collector.count()
+    batch = Batch.joined(batches)
+    chosen = usable(batch)
+    if whole:
+        last = np.sort(batch.labels.episode[chosen])[:steps][-1]
+        chosen &= batch.labels.episode <= last
+    else:
+        chosen &= chosen.cumsum().reshape(chosen.shape) <= steps
+    rollout = Rollout.of(batch, batch.episode_order(chosen))
     episodes = tracker.drain().with_context(shaped=envs.reward == "shaped")
-    ids, counts = np.unique(batch.episode.ravel()[cells], return_counts=True)
-    held = dict(zip(ids.tolist(), counts.tolist(), strict=True))
-    inside = [
-        held.get(i) == n for i, n in zip(episodes.ids.tolist(), episodes.lengths, strict=True)
-    ]
-    return Rollout.of(batch, cells, episodes[np.array(inside, bool)])
-
-
-def _earliest(batch: Batch, steps: int) -> Array:
-    in_time = batch.valid & (batch.valid.cumsum().reshape(batch.valid.shape) <= steps)
-    return episode_order(batch._replace(valid=in_time))
-
-
-def _whole_episodes(batch: Batch, steps: int) -> Array:
-    cells = episode_order(batch)
-    ids = batch.episode.ravel()[cells]
-    return cells[ids <= ids[steps - 1]]
+    held = np.bincount(rollout.episode, minlength=episodes.ids.max(initial=0) + 1)
+    inside = episodes[held[episodes.ids] == episodes.lengths]
+    return replace(rollout, actions=actor.to_env(rollout.actions), episodes=inside)

@@ -1,15 +1,14 @@
 """Turning what a player plays into counted episodes and labelled batches."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs
+from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs, Step
 from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
-from rollbook.rollouts.batch import Batch
+from rollbook.rollouts.batch import Batch, Labels, Transitions
 from rollbook.rollouts.players import HostPlayer, Player, Trace, game_over
 from rollbook.rollouts.policies import Actor, TraceableActor
 from rollbook.trees import tree_map
@@ -38,12 +37,14 @@ class Collector:
         self, player: Player, tracker: Tracker, rng: np.random.Generator, samples: bool = True
     ):
         self.tracker = tracker
+        self.compiled = not isinstance(player, HostPlayer)
         self._player = player
         self._rng = rng
         self._samples = samples
         self._episodes = np.arange(tracker.num_envs)
         self._next_episode = tracker.num_envs
         self._t = np.zeros(tracker.num_envs, np.int64)
+        self._uncounted: tuple[Batch, Step] | None = None
         self.partial = np.zeros(tracker.num_envs, bool)
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool = False) -> None:
@@ -57,20 +58,21 @@ class Collector:
 
     def collect(self, actor: Actor, rows: int, size: int | None = None) -> Batch:
         """`rows` vector steps. A last block may be padded to `size`, which saves a compilation."""
+        self.count()
         size = size or rows
-        fixed_length = not isinstance(self._player, HostPlayer)
         trace = self._player.play(
-            actor, self._rng, size if fixed_length else rows, None, self._samples
+            actor, self._rng, size if self.compiled else rows, None, self._samples
         )
         present = None
-        if rows < size and fixed_length:
+        if rows < size and self.compiled:
             present = np.broadcast_to(np.arange(size)[:, None] < rows, trace.steps.reward.shape)
-        return padded(self._count(trace, present), size)
+        return self._batch(trace, present).resized(size)
 
     def finish(
         self, actor: Actor, wanted: Array | None = None, cap: int = STEP_CAP
     ) -> Iterator[Batch]:
         """Play each env (or each `wanted` one) to the end of its first whole episode."""
+        self.count()
         ends_left = (1 + self.partial) * (True if wanted is None else wanted)
         played = 0
         while ends_left.any():
@@ -81,55 +83,62 @@ class Collector:
                 )
             rows = min(self._player.finishing_rows, cap)
             trace = self._player.play(actor, self._rng, rows, ends_left, self._samples)
-            over = game_over(trace.steps)
+            over = _ends(trace.steps)
             present = over.cumsum(axis=0) - over < ends_left
             ends_left = ends_left - (over & present).sum(axis=0)
             played += rows
-            yield self._count(trace, present)
+            batch = self._batch(trace, present)
+            self.count()
+            yield batch
 
-    def _count(self, trace: Trace, present: Array | None) -> Batch:
-        step = trace.steps
-        over = game_over(step)
-        score = step.reward if step.score is None else step.score
+    def count(self) -> None:
+        """Give the tracker the last batch, unless it has it already."""
+        if self._uncounted is None:
+            return
+        (batch, block), self._uncounted = self._uncounted, None
+        step = _on_host(block)
+        over, score = game_over(step), step.reward if step.score is None else step.score
+        present = batch.labels.delivered
         self.tracker.step_block(
             score, step.terminated & over, over, step.columns, present=present, idle=step.idle
         )
-        delivered = np.ones(over.shape, bool) if present is None else present
-        valid = delivered if step.idle is None else delivered & ~step.idle
-        episode, t = self._labels(over & valid, valid)
-        flags = step.terminated, step.truncated & ~step.terminated
-        seen = trace.obs, trace.actions, step.reward, *flags, step.next_obs, trace.action_masks
-        return Batch(*seen, valid, delivered, episode, t)
+
+    def _batch(self, trace: Trace, present: Array | None) -> Batch:
+        step = trace.steps
+        delivered = np.ones(step.reward.shape, bool) if present is None else present
+        valid = delivered if step.idle is None else delivered & ~np.asarray(step.idle)
+        moves = trace.obs, trace.actions, step.reward, step.terminated, step.truncated
+        batch = Batch(
+            Transitions(*moves, step.next_obs, trace.action_masks, valid),
+            lambda: Labels(*self._labels(_ends(step) & valid, valid), delivered),
+        )
+        self._uncounted = batch, step
+        return batch
 
     def _labels(self, ends: Array, valid: Array) -> tuple[Array, Array]:
         """Episodes are numbered in order of their start; `t` counts an episode's steps from 0."""
         rows, envs = ends.nonzero()
         tally = valid.cumsum(axis=0)
         # Both labels only rise from one episode to the next, so a running maximum spreads them.
-        marks = np.full((2, len(ends) + 1, ends.shape[1]), np.iinfo(np.int64).min)
-        marks[:, 0] = self._episodes, -self._t
-        marks[:, rows + 1, envs] = self._next_episode + np.arange(len(rows)), tally[rows, envs]
-        episode, origin = np.maximum.accumulate(marks, axis=1)
+        episode = np.zeros((len(ends) + 1, ends.shape[1]), np.int64)
+        origin = np.full_like(episode, np.iinfo(np.int64).min)
+        episode[0], origin[0] = self._episodes, -self._t
+        episode[rows + 1, envs] = np.arange(self._next_episode, self._next_episode + len(rows))
+        origin[rows + 1, envs] = tally[rows, envs]
+        episode, origin = np.maximum.accumulate(episode), np.maximum.accumulate(origin)
         self._episodes, self._t = episode[-1], tally[-1] - origin[-1]
         self._next_episode += len(rows)
         self.partial[envs] = False
         return episode[:-1], tally - 1 - origin[:-1]
 
 
-def padded(batch: Batch, rows: int) -> Batch:
-    """The batch at this length, with more or fewer rows of padding after its last."""
-    if rows == len(batch.valid):
-        return batch
-    missing = max(0, rows - len(batch.valid))
-    resized: Batch = tree_map(
-        lambda array: np.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1))[:rows], batch
-    )
-    return resized
+def _ends(step: Step) -> Array:
+    if step.game_over is not None:
+        return np.asarray(step.game_over)
+    return np.asarray(np.asarray(step.terminated) | np.asarray(step.truncated))
 
 
-def joined(batches: list[Batch]) -> Batch:
-    def join(*arrays: Any) -> Array:
-        return np.concatenate(arrays)
-
-    whole: Batch = tree_map(join, *batches)
-    return whole
+def _on_host(step: Step) -> Step:
+    """What counting needs of a block."""
+    counts: Step = tree_map(np.asarray, step._replace(next_obs=None))
+    return counts

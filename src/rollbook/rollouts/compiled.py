@@ -1,4 +1,4 @@
-"""Playing compiled envs: with the actor in one program where it can be traced, else step by step."""
+"""Playing compiled envs: in one program with an actor that can be traced, else step by step."""
 
 from functools import partial
 from typing import Any
@@ -38,11 +38,11 @@ class CompiledPlayer(Player):
         assert isinstance(actor, TraceableActor)
         noise = actor.noise(rng, rows, self._envs.num_envs)
         self._carry, trace = self._scan(actor.program, samples, actor.params, self._carry, noise)
-        counts, layout = jax.tree.flatten(trace.steps._replace(next_obs=None))
-        for array in counts:
-            array.copy_to_host_async()
-        steps = layout.unflatten(map(np.asarray, counts))
-        return Trace(*trace[:3], steps._replace(next_obs=trace.steps.next_obs))
+        if jax.default_backend() != "cpu":
+            for array in jax.tree.leaves(trace.steps._replace(next_obs=None)):
+                array.copy_to_host_async()
+        played: Trace = trace
+        return played
 
 
 def _scan(

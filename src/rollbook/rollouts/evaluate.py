@@ -53,7 +53,7 @@ class Evaluator:
         self._player: Player | None = None
 
     def __call__(self, actor: Actor, episodes: int, seed: int) -> Episodes:
-        """Every env plays one episode per round, so the quotas are fixed before any episode ends."""
+        """Every env plays one episode a round, so the quotas are fixed before any episode ends."""
         self._player = self._player or player_for(self.envs, actor)
         rng, width, rounds = np.random.default_rng([seed, 1]), self.envs.num_envs, []
         for first in range(0, episodes, width):

@@ -8,6 +8,7 @@ import platform
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -55,7 +56,8 @@ def package_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for module, name in PACKAGES.items():
         if module in sys.modules:
-            versions.update({name: each.version for each in metadata.distributions(name=name)})
+            with suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
     return versions
 
 

@@ -77,7 +77,7 @@ class Run:
         return tensorboard_command(self.folder.tensorboard)
 
     def track(self, env: Env, columns: ColumnSpecs | None = None) -> Env:
-        """The same kind of env, with every episode recorded here. Nothing that it returns changes."""
+        """The same kind of env, with every episode recorded here. What it returns is unchanged."""
         self._check_open()
         if any(proxy._tracker in self._intake.trackers for proxy in proxies_in(env)):
             raise InputError(

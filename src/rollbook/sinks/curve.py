@@ -7,7 +7,7 @@ BARS = " ▁▂▃▄▅▆▇█"
 
 
 class Curve:
-    """Exact mean returns over equal ranges of steps. The ranges double when the run outgrows them."""
+    """Exact mean returns over equal ranges of steps, which double when the run outgrows them."""
 
     def __init__(self, total_steps: int, width: int = 48):
         self._bins = [Summary()] * (width + width % 2)
@@ -24,7 +24,7 @@ class Curve:
         self._bins = [a + b if b.count else a for a, b in zip(self._bins, parts, strict=True)]
 
     def lines(self, height: int = 4) -> list[str]:
-        """Rows of bars, top first, labelled with the range. A range with no episodes stays blank."""
+        """Rows of bars, top first, labelled with the range. Where no episode ended is blank."""
         means = [each.mean for each in self._bins]
         known = [mean for mean in means if mean is not None]
         if not known:

@@ -42,7 +42,7 @@ class TensorBoardSink:
     def write(self, update: Update) -> None:
         records = self._episode_records(update.episodes)
         scalars = update.scalars
-        # A trainer's own curve under one of our tags would erase our points, so it goes beside them.
+        # A trainer's own curve under one of our tags would erase our points, so it is moved.
         tags = [f"trainer/{tag}" if tag.startswith(OWN_PREFIXES) else tag for tag in scalars.tag]
         start = 0
         for (step, time), group in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):

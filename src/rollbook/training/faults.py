@@ -8,27 +8,27 @@ import numpy as np
 from rollbook.rollouts.batch import Batch
 from rollbook.trees import tree_leaves
 
+FLOAT32_MAX = np.finfo(np.float32).max
+
 
 def bad_input(batch: Batch, first_step: int, *, observations: bool) -> str | None:
-    """The first non-finite reward (or observation), with its env and its step on the run's clock."""
-    suspects = [("reward", batch.rewards)]
-    if observations:
-        suspects = [("observation", leaf) for leaf in tree_leaves((batch.obs, batch.next_obs))]
-    for what, values in suspects:
-        with np.errstate(over="ignore"):  # The learner works in float32.
-            finite = np.isfinite(np.asarray(values, np.float32))
+    """The first non-finite reward (or observation), with its env and its step on the clock."""
+    moves, labels = batch.transitions, batch.labels
+    what = "observation" if observations else "reward"
+    for values in map(
+        np.asarray, tree_leaves((moves.obs, moves.next_obs)) if observations else [moves.rewards]
+    ):
+        finite = np.abs(values) <= FLOAT32_MAX  # The learner works in float32.
         if finite.all():
             continue
-        bad = ~finite.reshape(*batch.valid.shape, -1).all(axis=2) & batch.valid
+        bad = ~finite.reshape(*moves.valid.shape, -1).all(axis=2) & moves.valid
         if bad.any():
             row, env = np.argwhere(bad)[0]
-            value = np.asarray(values)[row, env][~finite[row, env]].ravel()[0]
-            step = first_step + np.count_nonzero(
-                batch.delivered.ravel()[: row * bad.shape[1] + env]
-            )
+            value = values[row, env][~finite[row, env]].ravel()[0]
+            step = first_step + labels.delivered.ravel()[: row * bad.shape[1] + env].sum()
             return (
                 f"env {env} gave the {what} {value} at step {step:,} "
-                f"(episode {batch.episode[row, env]}, t={batch.t[row, env]})"
+                f"(episode {labels.episode[row, env]}, t={labels.t[row, env]})"
             )
     return None
 

@@ -14,8 +14,8 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.errors import NonFiniteError
 from rollbook.networks.policy import Policy
-from rollbook.rollouts.batch import Batch, Rollout, episode_order
-from rollbook.rollouts.collector import Collector, joined, padded
+from rollbook.rollouts.batch import Batch, Rollout
+from rollbook.rollouts.collector import Collector
 from rollbook.rollouts.evaluate import Evaluator
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs.run import Run
@@ -44,7 +44,7 @@ class Iteration:
     @cached_property
     def rollout(self) -> Rollout:
         """This iteration's transitions, episode by episode."""
-        return Rollout.of(self.batch, episode_order(self.batch))
+        return Rollout.of(self.batch, self.batch.episode_order())
 
     def stop(self) -> None:
         """End training after this iteration."""
@@ -73,6 +73,7 @@ class Loop:
         self._evaluated_step = self._saved_step = 0
         self._saved_time = time.monotonic()
         self._best = -np.inf
+        self._next_batch: Batch | None = None
 
     @property
     def policy(self) -> Policy:
@@ -95,10 +96,17 @@ class Loop:
     def _iterate(self) -> bool:
         """One iteration. Returns whether to go on."""
         settings, run, start = self.settings, self.run, self.run.step
-        batch = self._collect()
+        batch = self._next_batch or self._collect(self.state)
+        state, read_scalars = self.learner.update(
+            self.state, batch, self.rng, start / settings.steps
+        )
+        self.collector.count()
+        # A device can play on while the host reads results. An unused batch is never counted.
+        ahead = self.collector.compiled and settings.batch_mode == "truncate_episodes"
+        self._next_batch = self._collect(state) if ahead and self._rows_left() > 0 else None
+        scalars = read_scalars()
         if fault := bad_input(batch, start, observations=False):
             raise self._stopped(fault)
-        state, scalars = self.learner.update(self.state, batch, self.rng, start / settings.steps)
         if fault := bad_scalar(scalars):
             cause = bad_input(batch, start, observations=True)
             raise self._stopped(cause or f"{fault} in the update at step {run.step:,}")
@@ -122,8 +130,8 @@ class Loop:
             self._save("latest")
         return go_on
 
-    def _collect(self) -> Batch:
-        settings, collector, actor = self.settings, self.collector, self.learner.policy(self.state)
+    def _collect(self, state: Any) -> Batch:
+        settings, collector, actor = self.settings, self.collector, self.learner.policy(state)
         if settings.batch_mode == "truncate_episodes":
             rows = min(settings.rollout_steps, self._rows_left())
             return collector.collect(actor, rows, settings.rollout_steps)
@@ -131,10 +139,10 @@ class Loop:
             collector.reset(actor, int(self.rng.integers(MAX_SEED)))
         rows = settings.rollout_steps - 1
         blocks = [collector.collect(actor, rows)] if rows else []
-        batch = joined([*blocks, *collector.finish(actor, cap=settings.step_cap)])
+        batch = Batch.joined([*blocks, *collector.finish(actor, cap=settings.step_cap)])
         # Lengths are powers of two, so that few programs are ever compiled.
-        used = int(batch.valid.any(axis=1).nonzero()[0][-1]) + 1
-        return padded(batch, 1 << (used - 1).bit_length())
+        used = int(batch.transitions.valid.nonzero()[0][-1]) + 1
+        return batch.resized(1 << (used - 1).bit_length())
 
     def _evaluate(self) -> Episodes | None:
         settings = self.settings
@@ -153,7 +161,9 @@ class Loop:
 
     def _reached_target(self, summary: Summary) -> bool:
         target = self.settings.target_return
-        return None not in (target, summary.mean) and not summary.invalid and summary.mean >= target  # type: ignore[operator]
+        if target is None or summary.mean is None:
+            return False
+        return summary.mean >= target and not summary.invalid
 
     def _crossed(self, every: int, since: int) -> bool:
         return every > 0 and self.run.step // every > since // every

@@ -67,8 +67,8 @@ def train(
 
     `env` is a name, a function that makes one env, or a ready env. Keywords are the fields of
     `Settings`; they override `config` (a TOML file, a mapping or a `Settings`), which overrides the
-    env's preset. `callback` is called with an `Iteration` after each update. `eval_env` is evaluated
-    in place of `env`; a ready `env` is evaluated only if there is one.
+    env's preset. `callback` is called with an `Iteration` after each update. Evaluations use
+    `eval_env` if there is one; a ready `env` has none without it.
     """
     algorithm = str(algorithm).lower()
     if algorithm not in ALGORITHMS:
@@ -132,8 +132,8 @@ def _first_state(learner: Learner, settings: Settings, envs: Envs, rng: np.rando
     theirs.check_fits(envs.observation_space, envs.action_space)
     if theirs.body != ours.body:
         raise InputError(
-            f"init_from has hidden={theirs.body.sizes[1:-1]} and activation={theirs.body.activation}, "
-            f"but this run has hidden={settings.hidden} and activation={settings.activation}"
+            f"init_from has {theirs.body.activation} layers {theirs.body.sizes[1:-1]}, but this "
+            f"run has activation={settings.activation} and hidden={settings.hidden}"
         )
     return learner.with_weights(state, checkpoint.learner_state(state))
 

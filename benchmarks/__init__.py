@@ -1,0 +1,1 @@
+"""Rollbook beside its peers, on equal work. Run with `make bench`."""

@@ -1,5 +1,6 @@
 """Everything that it takes to build a user's env again."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,11 +52,13 @@ def checked_call(function: Callable[..., Any], *args: Any, **keywords: Any) -> A
 
 def check_arguments(function: Callable[..., Any], *args: Any, **keywords: Any) -> None:
     """Name a wrong argument in one line, rather than in a traceback from inside the env."""
+    if isinstance(function, functools.partial):
+        return check_arguments(function.func, *function.args, *args, **function.keywords | keywords)
     try:
         signature = inspect.signature(function)
     except ValueError:  # Compiled classes have none.
-        return
-    name = getattr(getattr(function, "func", function), "__name__", repr(function))
+        return None
+    name = getattr(function, "__name__", repr(function))
     if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
         for key in keywords.keys() - signature.parameters.keys():
             raise unknown(f"argument of {name}:", key, signature.parameters)

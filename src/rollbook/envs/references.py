@@ -55,7 +55,7 @@ def remembered(code: Any) -> str:
     module = sys.modules.get(getattr(code, "__module__", ""))
     # Loading the main script again would run it again.
     if module is None or module.__name__ == "__main__" or not name or "<" in name:
-        return f"<{name or type(code).__name__}>"
+        return f"<{(name or type(code).__name__).rpartition('.')[2].strip('<>')}>"
     lone_file = module.__file__ and "." not in module.__name__ and not hasattr(module, "__path__")
     return f"{module.__file__ if lone_file else module.__name__}:{name}"
 

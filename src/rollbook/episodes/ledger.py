@@ -47,12 +47,13 @@ class Ledger:
         if positions is None and idle is None and not self._ends_on_a_reset_row(done):
             segments = Segments(done.shape, done.ravel().nonzero()[0])
             skipped, lengths = self._count_regular(segments, done)
+            np.add(self._envs, first_ticks[-1], out=self._last_ticks)
         else:
             counted = self._counted_cells(done, positions, idle)
             cells = (done & counted).ravel().nonzero()[0]
-            if positions is not None:
-                cells = cells[(first_ticks[:, None] + positions).ravel()[cells].argsort()]
-            segments = Segments(done.shape, cells)
+            ticks = first_ticks[:, None] + (self._envs if positions is None else positions)
+            segments = Segments(done.shape, cells[ticks.ravel()[cells].argsort()])
+            self._last_ticks = np.maximum(self._last_ticks, (ticks * counted).max(axis=0))
             skipped = (~counted).ravel().nonzero()[0]
             lengths = segments.reduce(np.add, self.lengths, counted, 0)
 
@@ -78,7 +79,6 @@ class Ledger:
         if self.partial.any():
             partial = segments.hand_over(self.partial, partial)
         self._note_first_episodes(envs, first_ticks, rows, partial)
-        self._note_last_ticks(first_ticks, positions)
         self._file(ended, partial)
 
     def cut(self, mask: Array, time: float) -> None:
@@ -157,13 +157,6 @@ class Ledger:
         if not self._unproven.any():
             firsts = news[np.unique(envs[news], return_index=True)[1]]
             self.early_until, self._unproven = int(ticks[rows[firsts.max()]]), None
-
-    def _note_last_ticks(self, first_ticks: Array, positions: Array | None) -> None:
-        if positions is None:
-            np.add(self._envs, first_ticks[-1], out=self._last_ticks)
-        else:
-            ticks = np.where(positions == ABSENT, 0, first_ticks[:, None] + positions)
-            self._last_ticks = np.maximum(self._last_ticks, ticks.max(axis=0))
 
     def _file(self, ended: Rows, partial: Array) -> None:
         self.waiting += len(partial)

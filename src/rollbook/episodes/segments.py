@@ -37,7 +37,7 @@ class Segments:
                 edges = self.rows.searchsorted(np.arange(self.num_rows + 1)).tolist()
                 ended, fresh = [carry[:0]], np.array(identity, carry.dtype)
                 for row, start, stop in zip(values, edges, edges[1:], strict=False):
-                    ufunc(carry, row, carry)
+                    ufunc(carry, row, out=carry)
                     if start < stop:
                         envs = self.envs[start:stop]
                         ended.append(carry[envs])

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from operator import methodcaller
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rollbook.episodes.table import Episodes, Rows, join_rows
@@ -34,6 +35,8 @@ class Recorder:
         self._flushing = threading.Lock()
         self._stop = threading.Event()
         self._warned = False
+        # Arrow imports pandas, if installed, on its first conversion. That would fail at exit.
+        to_arrow("iterations", {"step": np.zeros(1, np.int64)})
         self._thread = threading.Thread(target=self._keep_flushing, name="rollbook", daemon=True)
         self._thread.start()
 

@@ -1,5 +1,6 @@
 """TensorBoard event files, written in bulk."""
 
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR
 import itertools
 import shlex
 import struct
@@ -126,6 +127,7 @@ def _named_as_shaped(point: Sequence[Any], started: float) -> bytes:
     event = Event(step=step, wall_time=started + time)
     label = event.summary.value.add(tag=RETURN_TAG, simple_value=episode_return).metadata
     label.plugin_data.plugin_name = "scalars"
+    label.data_class = DATA_CLASS_SCALAR
     label.display_name = f"{RETURN_TAG} (shaped reward)"
     label.summary_description = "These returns are of a shaped reward, not the raw score."
     event.summary.value.add(tag=LENGTH_TAG, simple_value=length)

@@ -15,22 +15,22 @@ def bad_input(batch: Batch, first_step: int, *, observations: bool) -> str | Non
     """The first non-finite reward (or observation), with its env and its step on the clock."""
     moves, labels = batch.transitions, batch.labels
     what = "observation" if observations else "reward"
-    for values in map(
-        np.asarray, tree_leaves((moves.obs, moves.next_obs)) if observations else [moves.rewards]
-    ):
+    arrays = tree_leaves((moves.next_obs, moves.obs)) if observations else [moves.rewards]
+    found = []
+    for values in map(np.asarray, arrays):
         finite = np.abs(values) <= FLOAT32_MAX  # The learner works in float32.
-        if finite.all():
-            continue
-        bad = ~finite.reshape(*moves.valid.shape, -1).all(axis=2) & moves.valid
-        if bad.any():
-            row, env = np.argwhere(bad)[0]
-            value = values[row, env][~finite[row, env]].ravel()[0]
-            step = first_step + labels.delivered.ravel()[: row * bad.shape[1] + env].sum()
-            return (
-                f"env {env} gave the {what} {value} at step {step:,} "
-                f"(episode {labels.episode[row, env]}, t={labels.t[row, env]})"
-            )
-    return None
+        if not finite.all():
+            bad = ~finite.reshape(*moves.valid.shape, -1).all(axis=2) & moves.valid
+            for row, env in np.argwhere(bad)[:1].tolist():
+                found.append((row, env, float(values[row, env][~finite[row, env]].ravel()[0])))
+    if not found:
+        return None
+    row, env, value = min(found)
+    step = first_step + labels.delivered[:row].sum() + labels.delivered[row, :env].sum()
+    return (
+        f"env {env} gave the {what} {value} at step {step:,} "
+        f"(episode {labels.episode[row, env]}, t={labels.t[row, env]})"
+    )
 
 
 def bad_scalar(scalars: Mapping[str, float]) -> str | None:

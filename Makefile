@@ -16,7 +16,7 @@ lint: .venvs/latest/ready
 	$(LATEST)/ruff format --check .
 	$(LATEST)/mypy
 
-bench: .venvs/latest/peers
+bench: .venvs/latest/peers .venvs/pinned/ready
 	$(LATEST)/python -m benchmarks $(ROWS)
 
 clean:

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 
-GROUPS = ("training", "counting", "writing")
+GROUPS = ("training", "counting", "writing", "adapters")
 
 
 def all_rows():
@@ -19,7 +19,14 @@ def all_rows():
 
 
 def measure(row, contender):
-    command = [sys.executable, "-m", "benchmarks", row.name, "--contender", contender]
+    command = [
+        f".venvs/{row.environment}/bin/python",
+        "-m",
+        "benchmarks",
+        row.name,
+        "--contender",
+        contender,
+    ]
     # These make NumPy fall back to older kernels, for every contender alike.
     env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)

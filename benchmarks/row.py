@@ -9,3 +9,4 @@ class Row(NamedTuple):
     unit: str
     target: float | None
     contenders: dict[str, Callable[[], dict[str, float]]]
+    environment: str = "latest"

@@ -3,8 +3,10 @@
 Rollbook's side is the whole run: counting, the journal, the event file and the Parquet tables.
 """
 
+import resource
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +28,18 @@ def rollbook():
         return {"rate": 2 * rewards.size / (time.perf_counter() - start)}
 
 
+def memory(episodes):
+    import rollbook as rb
+
+    rewards, ends, start = np.ones(NUM_ENVS), np.ones(NUM_ENVS, bool), time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder, rb.Run(folder) as run:
+        tracker = run.tracker(NUM_ENVS)
+        for _ in range(episodes // NUM_ENVS):
+            tracker.step(rewards, ends, ends)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return {"rate": episodes / (time.perf_counter() - start), "peak MB": peak}
+
+
 def torch():
     from torch.utils.tensorboard import SummaryWriter
 
@@ -41,3 +55,11 @@ def torch():
 
 
 ROWS = [Row("tensorboard", "scalars/s", 15, {"Rollbook": rollbook, "torch": torch})]
+ROWS += [
+    Row(
+        "memory",
+        "episodes/s",
+        None,
+        {"Rollbook": partial(memory, 10**7), "1M": partial(memory, 10**6)},
+    )
+]

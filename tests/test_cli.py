@@ -80,7 +80,7 @@ def test_keywords_beat_the_file_which_beats_the_preset():
     text += "[env_kwargs]\r\nG = 1"
     Path("mine.toml").write_bytes(text.encode())
     settings = configure("ppo", "CartPole-v1", "mine.toml", {"gae_lambda": "0.25"})
-    assert (settings.steps, settings.gae_lambda, settings.gamma) == (5000, 0.25, 0.98)
+    assert (settings.steps, settings.gae_lambda, settings.rollout_steps) == (5000, 0.25, 128)
     assert (settings.hidden, settings.env_kwargs) == ((8, 4), {"G": 1})
 
 

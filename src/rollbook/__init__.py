@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollbook.doctor.diagnose import diagnose as diagnose
     from rollbook.episodes.books import Books as Books
     from rollbook.episodes.columns import Column as Column
     from rollbook.episodes.summary import Summary as Summary
@@ -39,6 +40,7 @@ _MODULES = {
     "Summary": "episodes.summary",
     "Tracker": "episodes.tracker",
     "collect": "rollouts.collect",
+    "diagnose": "doctor.diagnose",
     "evaluate": "rollouts.evaluate",
     "load_policy": "training.checkpoints",
     "read": "runs.reading",

@@ -33,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     given = given_settings(arguments)
     checked = configure(config["algorithm"], None, {"step_cap": config["step_cap"]}, given)
     options = vars(recipe) | {name: getattr(checked, name) for name in (*given, "step_cap")}
+    del options["for_training"]
     options["env_kwargs"] = {**recipe.env_kwargs, **checked.env_kwargs}
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         episodes = evaluate(

@@ -11,7 +11,10 @@ from rollbook.errors import InputError
 from rollbook.settings import Settings
 
 ENV_SETTINGS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
-ENV_HELP = "A Gymnasium id, my_env.py:MyEnv, package.module:make, or gymnax/NAME."
+ENV_HELP = (
+    "A Gymnasium id, my_env.py:MyEnv, package.module:make, or a name after envpool/, gymnax/, "
+    "brax/ or playground/."
+)
 _FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 

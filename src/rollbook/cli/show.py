@@ -98,7 +98,7 @@ def column_rows(episodes: "Episodes") -> dict[str, str]:
             rows[name] = ", ".join(f"{value} {count:,}" for value, count in common)
         elif (summary := episodes.summary(name)).count:
             rows[name] = f"mean {summary.mean:.6g}, {summary.min:.6g} to {summary.max:.6g}"
-    return rows
+    return rows | {f"agent {name}": str(own.summary()) for name, own in episodes.agents.items()}
 
 
 def _window(

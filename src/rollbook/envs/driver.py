@@ -29,10 +29,10 @@ class VectorDriver(HostEnvs):
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
         result = obs, info = self._reset_env(seed)
-        self.convention.after_reset(None, result)
+        restarted, _ = self.convention.after_reset(None, result)
         self._done = np.zeros(self.num_envs, bool)
         check_shapes("the env's observation", obs, self.observation_space, (self.num_envs,))
-        return Start(_copied(obs), _action_mask(info))
+        return Start(_copied(obs), _action_mask(info), None if restarted is None else ~restarted)
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         convention = self.convention
@@ -44,6 +44,11 @@ class VectorDriver(HostEnvs):
         if convention.autoreset == "next_step" and not convention.marks_idle:
             idle = self._done
         game_over = to_host(counts.terminated).astype(bool) | to_host(counts.truncated).astype(bool)
+        if counts.restarted is not None:  # The game ended a row ago, which only now shows.
+            raise InputError(
+                "this env starts a new game at the first death, so it has no whole games; "
+                "make it with episodic_life=False, or give Rollbook its name"
+            )
         if idle is None:
             idle = np.zeros(self.num_envs, bool)
         self._done = done = (terminated | truncated) & ~idle
@@ -90,4 +95,7 @@ def _copied(obs: Any) -> Any:
 
 def _action_mask(info: Any) -> Array | None:
     has_mask = isinstance(info, Mapping) and "action_mask" in info
-    return to_host(info["action_mask"]).astype(bool) if has_mask else None
+    if not has_mask:
+        return None
+    masks = to_host(info["action_mask"])
+    return np.array(masks.tolist() if masks.dtype == object else masks, bool)

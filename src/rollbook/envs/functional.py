@@ -1,5 +1,6 @@
 """A batch of pure single-env functions, with resets, limits and repeats done right, once."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,11 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rollbook.envs.batching import rows_where
 from rollbook.envs.protocol import CompiledEnvs, Step
 from rollbook.envs.repeat import over_repeats
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.scores import Reward
 from rollbook.errors import InputError, unknown
+
+SCORE = "rollbook_score"  # The info key under which a tap passes the raw reward up.
 
 
 class Moved(NamedTuple):
@@ -75,13 +79,13 @@ class FunctionalEnvs(CompiledEnvs):
 
     def step(self, state: Any, actions: Any) -> tuple[Any, Step]:
         slots, next_seed = state
-        slots, step = jax.vmap(self._act)(slots, actions)
+        slots, step = self._act(slots, actions)
         done = step.terminated | step.truncated
 
         def restart(slots: Slot, next_seed: jax.Array) -> tuple[Slot, jax.Array]:
             ends = jnp.cumsum(done, dtype=jnp.uint32)
             fresh = self._start_all(next_seed + ends - 1)
-            return jax.vmap(_choose)(done, fresh, slots), next_seed + ends[-1]
+            return choose_rows(done, fresh, slots), next_seed + ends[-1]
 
         # With few envs most steps end nothing, and a reset can cost more than a step.
         state = jax.lax.cond(done.any(), restart, lambda *same: same, slots, next_seed)
@@ -96,13 +100,14 @@ class FunctionalEnvs(CompiledEnvs):
         )
         return Slot(state, obs, seed, steps)
 
-    def _act(self, slot: Slot, action: Any) -> tuple[Slot, Step]:
+    def _act(self, slots: Slot, actions: Any) -> tuple[Slot, Step]:
+        move = jax.vmap(self._move)
         if self.repeat == 1:
-            return self._move(slot, action)
+            return move(slots, actions)
 
         def again(so_far: tuple[Slot, Step], repeat: jax.Array) -> tuple[tuple[Slot, Step], None]:
             before = so_far[1]
-            slot, step = self._move(so_far[0], action)
+            slots, step = move(so_far[0], actions)
             step = step._replace(
                 reward=before.reward + step.reward,
                 score=None if step.score is None else before.score + step.score,
@@ -113,9 +118,9 @@ class FunctionalEnvs(CompiledEnvs):
                     for name, column in self._columns.items()
                 },
             )
-            return _choose(before.terminated | before.truncated, so_far, (slot, step)), None
+            return choose_rows(before.terminated | before.truncated, so_far, (slots, step)), None
 
-        return jax.lax.scan(again, self._move(slot, action), jnp.arange(1, self.repeat))[0]
+        return jax.lax.scan(again, move(slots, actions), jnp.arange(1, self.repeat))[0]
 
     def _move(self, slot: Slot, action: Any) -> tuple[Slot, Step]:
         steps = slot.steps + 1
@@ -128,7 +133,9 @@ class FunctionalEnvs(CompiledEnvs):
         if self.limit is not None:
             truncated |= steps >= self.limit
         view = StepView(obs, action, reward, terminated, truncated, moved.info)
-        values = {name: _read(name, column, view) for name, column in self._columns.items()}
+        values = {
+            name: read_traced(name, column, view, ()) for name, column in self._columns.items()
+        }
         step = Step(None, obs, reward, terminated, truncated, score, columns=values)
         return Slot(state, obs, slot.seed, steps), step
 
@@ -138,8 +145,12 @@ def _key(seed: jax.Array, steps: jax.Array) -> jax.Array:
     return jnp.stack([steps, seed])
 
 
-def _choose(flag: jax.Array, chosen: Any, other: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
+def choose_rows(mask: Any, chosen: Any, other: Any) -> Any:
+    def choose(a: jax.Array, b: jax.Array) -> Any:
+        # MuJoCo Warp keeps some arrays, such as contacts, for all envs together.
+        return rows_where(mask, a, b, jnp) if b.shape[:1] == mask.shape else b
+
+    return jax.tree.map(choose, chosen, other)
 
 
 def _like(value: Any, model: jax.Array) -> jax.Array:
@@ -150,10 +161,11 @@ def _scalar(value: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(value, dtype).reshape(())
 
 
-def _read(name: str, column: Column, view: StepView) -> jax.Array:
+def read_traced(name: str, column: Column, view: StepView, shape: tuple[int, ...]) -> jax.Array:
+    """In compiled code, a column has a value at every step."""
     value, _ = column.read(view)
     if value is None:
         raise unknown(f"info key for column {name!r}:", column.source, view.info)
-    if jnp.size(value) != 1:
-        raise InputError(f"column {name!r} must be one value a step, not shape {jnp.shape(value)}")
-    return _scalar(value, None if column.takes_text else jnp.float32)
+    if jnp.size(value) != math.prod(shape):
+        raise InputError(f"column {name!r} must be one value per env, not shape {jnp.shape(value)}")
+    return jnp.asarray(value, None if column.takes_text else jnp.float32).reshape(shape)

@@ -9,8 +9,9 @@ import numpy as np
 from rollbook.envs import layers
 from rollbook.envs.batching import stacker
 from rollbook.envs.conventions import Convention, Counts
+from rollbook.envs.driver import VectorDriver
 from rollbook.envs.scoring import RecordScorer
-from rollbook.episodes.columns import StepView
+from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
 from rollbook.trees import tree_map
@@ -19,12 +20,14 @@ VERSION = tuple(int(part) for part in gymnasium.__version__.split(".")[:2])
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 
 
+def normalised_mode(mode: Any) -> str | None:
+    return _MODES.get(str(getattr(mode, "value", mode)).lower().replace("_", ""))
+
+
 def declared_autoreset(env: Any) -> str:
     # The attribute comes first: before 1.4, envs of one class share the metadata dict.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    if mode is None:
-        return "same_step" if VERSION < (1, 0) else "next_step"
-    return _MODES[str(getattr(mode, "value", mode)).lower().replace("_", "")]
+    return normalised_mode(mode) or ("same_step" if VERSION < (1, 0) else "next_step")
 
 
 class GymVector(Convention):
@@ -41,7 +44,7 @@ class GymVector(Convention):
         ):
             # There, the vector recorder loses steps.
             outer = [name for name in outer if not layers.is_recorder(name)]
-        self.layers = layers.Layers.of(outer + self._inner_names())
+        self.layers = layers.Layers.of(outer + self.inner_names())
         self.reward = self.layers.reward
         self._vector_record = self.layers.uses_record and any(map(layers.is_recorder, outer))
         self._scorers = [
@@ -51,7 +54,7 @@ class GymVector(Convention):
         self._done = np.zeros(self.num_envs, bool)
         self._between_lives = np.zeros(self.num_envs, bool)
 
-    def _inner_names(self) -> list[str]:
+    def inner_names(self) -> list[str]:
         if isinstance(self._base, gymnasium.vector.SyncVectorEnv):
             return layers.wrapper_names(self._base.envs[0])
         if isinstance(self._base, gymnasium.vector.AsyncVectorEnv):
@@ -107,6 +110,9 @@ class GymVector(Convention):
         if self.layers.has_limit:
             return int(self._base.call("get_wrapper_attr", "_max_episode_steps")[0])
         return getattr(self._base, "max_episode_steps", None)
+
+    def driver(self, columns: Mapping[str, Column], *, owned: bool) -> VectorDriver:
+        return VectorDriver(self, columns, owned=owned)
 
     def _final_obs(self, obs: Any, info: Any, ended: Array) -> Any:
         envs = ended.nonzero()[0].tolist()

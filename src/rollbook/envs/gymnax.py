@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnax.environments.environment import Environment
 
-from rollbook.envs.functional import Dynamics, FunctionalEnvs, Moved
+from rollbook.envs.functional import SCORE, Dynamics, FunctionalEnvs, Moved
 from rollbook.envs.layers import shapes
 from rollbook.envs.recipe import Recipe
 from rollbook.errors import InputError, unknown
@@ -36,8 +36,27 @@ def from_env(source: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
     """`source` is an env, or the (env, params) that `gymnax.make` returns."""
     env, params = source if isinstance(source, tuple) else (source, source.default_params)
     recipe.limit(int(params.max_steps_in_episode))
-    dynamics = GymnaxDynamics(recipe.wrap(env), params)
+    dynamics = GymnaxDynamics(recipe.wrap(_Tap(env)) if recipe.wrappers else env, params)
+    names = []
+    while not isinstance(env, Environment):
+        names.append(type(env).__name__)
+        env = env._env
+    dynamics.reward = "shaped" if any(map(shapes, names)) else "seen" if names else "raw"
     return FunctionalEnvs(dynamics, num_envs, recipe.columns, repeat=recipe.repeat(None))
+
+
+class _Tap:
+    """Carries the reward up past the wrappers that Rollbook applies."""
+
+    def __init__(self, env: Any):
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def step(self, *arguments: Any, **keywords: Any) -> Any:
+        *result, info = self._env.step(*arguments, **keywords)
+        return *result, {**info, SCORE: result[2]}
 
 
 class GymnaxDynamics(Dynamics):
@@ -47,12 +66,6 @@ class GymnaxDynamics(Dynamics):
         self.action_space = _space(env.action_space(params))
         # `step_env` spares the reset that `step` computes every time, but it bypasses wrappers.
         self._bare = isinstance(env, Environment) and type(env).step is Environment.step
-        names = []
-        while not isinstance(env, Environment):
-            names.append(type(env).__name__)
-            env = env._env
-        self._base = env
-        self.reward = "raw" if self._bare else "shaped" if any(map(shapes, names)) else "seen"
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         obs, state = self._env.reset(key, self._params)
@@ -69,7 +82,8 @@ class GymnaxDynamics(Dynamics):
                 )
             _, state, reward, terminated, truncated, info = result
             # After an end, `state` is gymnax's own reset, which ours then replaces.
-            return Moved(state, info["final_observation"], reward, terminated, truncated, info)
+            final = info["final_observation"]
+            return Moved(state, final, reward, terminated, truncated, info, info.get(SCORE))
         obs, state, reward, done, info = env.step_env(key, state, action, params)
         if hasattr(env, "is_truncated"):
             return Moved(state, obs, reward, done, env.is_truncated(state, params), info)

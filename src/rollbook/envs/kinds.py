@@ -4,9 +4,15 @@ from typing import Any
 
 import gymnasium
 
+from rollbook.envs.ale import AleVector
 from rollbook.envs.conventions import Convention
+from rollbook.envs.envpool import EnvPool
 from rollbook.envs.gym_vector import GymVector
 from rollbook.envs.layers import walk
+from rollbook.envs.simulator import COUNTER, Simulator
+from rollbook.episodes.devices import is_torch
+
+COMPILED = {"gymnax": "gymnax", "brax": "brax", "mujoco_playground": "brax"}  # Library: adapter.
 
 
 def comes_from(env: Any, *packages: str) -> bool:
@@ -14,9 +20,25 @@ def comes_from(env: Any, *packages: str) -> bool:
     return any(kind.__module__.partition(".")[0] in packages for kind in env.__class__.__mro__)
 
 
+def compiled_adapter(env: Any) -> str | None:
+    """The module of ours that compiles this env, or the (env, params) of `gymnax.make`."""
+    env = env[0] if isinstance(env, tuple) and env else env
+    *_, base = walk(env)
+    while "_env" in getattr(base, "__dict__", {}):  # As gymnax's wrappers name theirs.
+        base = base._env
+    found = (name for library, name in COMPILED.items() if comes_from(base, library))
+    # Brax's and gymnax's own Gymnasium wrappers are host envs like any other.
+    hosted = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
+    return None if hosted else next((f"rollbook.envs.{name}" for name in found), None)
+
+
 def vector_convention(env: Any) -> Convention | None:
     """How to read this env, or None if it is not a vector env."""
-    *_, base = walk(env)
-    if isinstance(base, gymnasium.vector.VectorEnv):
-        return GymVector(env)
+    for layer in reversed(list(walk(env))):
+        if is_torch(getattr(layer, "__dict__", {}).get(COUNTER)):
+            return Simulator(env, layer)
+        if comes_from(layer, "envpool"):
+            return EnvPool(env, layer)
+        if isinstance(layer, gymnasium.vector.VectorEnv):
+            return AleVector(env, layer) if comes_from(layer, "ale_py") else GymVector(env)
     return None

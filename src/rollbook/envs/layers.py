@@ -83,12 +83,16 @@ class Layers:
         return cls(reward, uses_record, has_lives, has_limit, distort(names))
 
 
-def time_limit(env: Any) -> int | None:
-    """The limit in force: of stacked ones, the smallest. `spec` shows only the outermost."""
-    limits = [
-        vars(layer).get("_max_episode_steps") for layer in walk(env) if hasattr(layer, "__dict__")
+def time_limits(env: Any) -> list[int]:
+    """Outermost first. `spec` shows only that one."""
+    return [
+        n for layer in walk(env) if (n := getattr(layer, "__dict__", {}).get("_max_episode_steps"))
     ]
-    return min(filter(None, limits), default=None)
+
+
+def time_limit(env: Any) -> int | None:
+    """The limit in force: of stacked ones, the smallest."""
+    return min(time_limits(env), default=None)
 
 
 def elapsed_steps(env: Any) -> int | None:

@@ -21,6 +21,7 @@ class Start(NamedTuple):
     obs: Any
     action_mask: Any = None
     partial: Array | None = None  # Envs that are part-way through an episode all the same.
+    starts: Any = None  # All True, where that must be an array of the envs' own kind.
 
 
 class Step(NamedTuple):

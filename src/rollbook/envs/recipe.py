@@ -19,6 +19,7 @@ class Recipe:
     max_episode_steps: int | None = None
     action_repeat: int | None = None
     columns: Mapping[str, Column] = field(default_factory=dict)
+    for_training: bool = False  # Training is seeded once, which lets some envs take a quicker way.
 
     def wrap(self, env: Any) -> Any:
         """Apply the wrappers, first to last."""
@@ -29,8 +30,8 @@ class Recipe:
     def limit(self, own: int | None) -> int | None:
         return agreed("max_episode_steps", self.max_episode_steps, own, "a time limit of")
 
-    def repeat(self, own: int | None) -> int:
-        return agreed("action_repeat", self.action_repeat, own, "an action repeat of") or 1
+    def repeat(self, own: int | None, default: int = 1) -> int:
+        return agreed("action_repeat", self.action_repeat, own, "an action repeat of") or default
 
     def refuse(self, why: str, *names: str) -> None:
         for name in names:

@@ -1,6 +1,5 @@
 """Tracking proxies for single and vector envs in Gymnasium's manner."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,10 @@ from rollbook.envs.layers import elapsed_steps
 from rollbook.envs.old_gym import five_values
 from rollbook.envs.proxy import Proxy
 from rollbook.envs.scoring import Scorer
+from rollbook.envs.simulator import COUNTER
 from rollbook.episodes.columns import StepView
 from rollbook.episodes.tracker import Tracker
+from rollbook.errors import InputError
 
 _FLAGS = np.array([False]), np.array([True])
 
@@ -62,17 +63,25 @@ class TrackedEnv(Proxy):
 
 
 class TrackedVector(Proxy):
-    __slots__ = ("_actions", "_convention", "_dead", "_options", "_started")
+    __slots__ = ("_actions", "_convention", "_dead", "_mask", "_started", "_unchecked")
 
     def __init__(self, convention: Convention, tracker: Tracker):
         super().__init__(convention.env, tracker)
         self._convention = convention
         self._started = False
         self._dead: Any = None  # With autoreset disabled, the envs that wait for a reset.
-        self._actions = self._options = None
+        self._unchecked: Any = None
+        self._actions: Any = None
+        self._mask: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == COUNTER:  # A trainer is spreading the envs' episodes out.
+            self._tracker.mark_partial(self._convention.mid_episode())
+            self._started = False
+        super().__setattr__(name, value)
 
     def reset(self, *args: Any, **options: Any) -> Any:
-        mask = _reset_mask(options)
+        mask = self._convention.reset_mask(args, options)
         return self._note_reset(mask, self._inner.reset(*args, **options))
 
     def step(self, actions: Any, *args: Any, **options: Any) -> Any:
@@ -81,11 +90,11 @@ class TrackedVector(Proxy):
         return self._note_step(self._inner.step(actions, *args, **options), actions)
 
     def reset_async(self, *args: Any, **options: Any) -> Any:
-        self._options = _reset_mask(options)
+        self._mask = self._convention.reset_mask(args, options)
         return self._inner.reset_async(*args, **options)
 
     def reset_wait(self, *args: Any, **options: Any) -> Any:
-        return self._note_reset(self._options, self._inner.reset_wait(*args, **options))
+        return self._note_reset(self._mask, self._inner.reset_wait(*args, **options))
 
     def step_async(self, actions: Any) -> Any:
         self._before_step()
@@ -97,7 +106,10 @@ class TrackedVector(Proxy):
 
     def _before_step(self) -> None:
         if not self._started:
-            self._tracker.mark_partial(self._convention.mid_episode())
+            if self._convention.counts_in_results:
+                self._unchecked = np.ones(self._convention.num_envs, bool)
+            else:
+                self._tracker.mark_partial(self._convention.mid_episode())
         elif self._dead is not None:
             self._tracker.mark_partial(self._dead)
         self._started, self._dead = True, None
@@ -107,6 +119,8 @@ class TrackedVector(Proxy):
         score, terminated, truncated, envs, idle, restarted = convention.counts(result)
         if restarted is not None:
             tracker.reset(restarted)
+        if self._unchecked is not None:
+            self._check_first_rows(result, envs)
         view = convention.view(result, actions) if tracker.columns else None
         tracker.step(score, terminated, truncated, view, envs, idle)
         if convention.autoreset == "disabled":
@@ -114,11 +128,19 @@ class TrackedVector(Proxy):
             self._dead = ended if ended.any() else None
         return result
 
+    def _check_first_rows(self, result: Any, envs: Any) -> None:
+        """Where the env's own counter comes with its rows, each env's first row tells."""
+        self._tracker.mark_partial(self._unchecked & self._convention.begun_before(result))
+        self._unchecked[slice(None) if envs is None else envs] = False
+        if not self._unchecked.any():
+            self._unchecked = None
+
     def _note_reset(self, mask: Any, result: Any) -> Any:
         if mask is not None and not self._started:
             self._before_step()
         restarted, unknown = self._convention.after_reset(mask, result)
-        dead, self._dead, self._started = self._dead, None, True
+        dead, self._dead = self._dead, None
+        self._started = mask is not None or not self._convention.starts_at_random
         if dead is not None and restarted is not None:
             self._dead = dead & ~restarted if (dead & ~restarted).any() else None
         # Resetting only envs that have just ended cuts nothing, and need not cost a settlement.
@@ -134,7 +156,21 @@ class TrackedVector(Proxy):
         return super()._set_aside()
 
 
-def _reset_mask(keywords: Mapping[str, Any]) -> Any:
-    """Read before the reset, which pops it from the caller's dict."""
-    mask = (keywords.get("options") or {}).get("reset_mask")
-    return None if mask is None else np.array(mask, bool)
+class TrackedPool(TrackedVector):
+    """Adds the async calls of EnvPool and ale-py."""
+
+    __slots__ = ()
+
+    def async_reset(self) -> None:
+        self._inner.async_reset()
+        self._note_reset(None, None)
+
+    def recv(self, *args: Any, **options: Any) -> Any:
+        self._before_step()
+        return self._note_step(self._inner.recv(*args, **options), None)
+
+    def xla(self) -> Any:
+        raise InputError(
+            "steps taken through xla() run inside compiled code, where they cannot be watched; "
+            "call xla() on the untracked env, and give its blocks to run.record()"
+        )

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from rollbook.envs.kinds import comes_from, vector_convention
+from rollbook.envs.kinds import comes_from, compiled_adapter, vector_convention
 from rollbook.envs.layers import Layers, wrapper_names
+from rollbook.envs.pettingzoo import TrackedTeam, team_columns
+from rollbook.envs.pools import Pool
 from rollbook.envs.proxy import Proxy
 from rollbook.envs.scoring import RecordScorer
-from rollbook.envs.tracked import TrackedEnv, TrackedVector
+from rollbook.envs.tracked import TrackedEnv, TrackedPool, TrackedVector
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.tracker import Tracker
@@ -19,15 +21,19 @@ MakeTracker = Callable[[int, str, ColumnSpecs | None, Callable[[], Reward]], Tra
 def tracked(env: Any, make_tracker: MakeTracker, columns: ColumnSpecs | None) -> Proxy:
     if isinstance(env, type) or not (hasattr(env, "step") and callable(env.step)):
         raise InputError(f"track() takes an env, not {env!r}")
-    if comes_from(env, "gymnax", "brax", "mujoco_playground"):
+    if compiled_adapter(env):
         raise InputError(
             f"{type(env).__name__} runs inside compiled code, where it cannot be watched; "
-            "give its rewards and flags to run.tracker(num_envs).step_block(...)"
+            "give its rewards and flags to run.record()"
+        )
+    if comes_from(env, "pettingzoo"):
+        return TrackedTeam(
+            env, make_tracker(1, "disabled", team_columns(env, columns), lambda: "seen")
         )
     if convention := vector_convention(env):
         mode = "same_step" if convention.marks_idle else convention.autoreset
         tracker = make_tracker(convention.num_envs, mode, columns, lambda: convention.reward)
-        return TrackedVector(convention, tracker)
+        return (TrackedPool if isinstance(convention, Pool) else TrackedVector)(convention, tracker)
     layers = Layers.of(wrapper_names(env))
     tracker = make_tracker(1, "disabled", columns, lambda: layers.reward)
     return TrackedEnv(env, tracker, RecordScorer(layers) if layers.uses_record else None)

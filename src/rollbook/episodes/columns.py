@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.segments import Segments
 from rollbook.episodes.table import RESERVED_NAMES, Array, is_none
 
@@ -50,6 +51,7 @@ class Column:
         return _look_up(step.info, self.source)
 
 
+AGENT_TOTALS = Column(AGENTS, "last")
 ColumnSpecs = Mapping[str, Column | str | tuple[Any, str]]
 
 
@@ -59,7 +61,7 @@ def parse_columns(specs: ColumnSpecs | None) -> dict[str, Column]:
         raise ValueError("columns must map names to reducers, such as {'success': 'any'}")
     columns = {}
     for name, spec in (specs or {}).items():
-        if name.lower() in RESERVED_NAMES or name.startswith("_"):
+        if (name.lower() in RESERVED_NAMES or name.startswith("_")) and spec is not AGENT_TOTALS:
             raise ValueError(f"the column name {name!r} is reserved; choose another")
         if isinstance(spec, str):
             key, _, reduce = spec.rpartition(":")
@@ -148,6 +150,6 @@ def _narrowed(values: Array) -> Array:
     items = [item.item() if isinstance(item, np.generic) else item for item in values.tolist()]
     if all(isinstance(item, int | float) for item in items):
         return np.array(items)
-    if all(isinstance(item, int | float | None) for item in items):
+    if all(isinstance(item, int | float | AgentTotals | None) for item in items):
         return np.array(items, object)
     return np.array([None if item is None else str(item) for item in items], object)

@@ -10,6 +10,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from rollbook.episodes.agents import AGENTS, agent_rows
 from rollbook.episodes.summary import OpenCounts, Summary, merge_open
 
 Array = NDArray[Any]
@@ -24,7 +25,7 @@ CORE_COLUMNS: dict[str, type] = {
     "end": object,
     "time": np.float64,
 }
-RESERVED_NAMES = {*CORE_COLUMNS, "iteration", "attempt", "reason", "evaluation", "mode"}
+RESERVED_NAMES = {*CORE_COLUMNS, "iteration", "attempt", "reason", "evaluation", "mode", AGENTS}
 NEVER = np.iinfo(np.int64).max
 
 
@@ -123,6 +124,11 @@ class Episodes:
         """This window's cut, partial and invalid episodes, each with its `reason`."""
         none = {**take_rows(self.rows, slice(0)), "reason": np.empty(0, object)}
         return Episodes(self._excluded or none)
+
+    @property
+    def agents(self) -> dict[str, Episodes]:
+        """For a multi-agent env: each agent's episodes, with its own return and length."""
+        return Episodes(agent_rows(self.rows), None, self.context).group_by("agent")
 
     @overload
     def __getitem__(self, key: str) -> Array: ...

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rollbook.envs.pettingzoo import Team
 from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs, Step
 from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
@@ -17,7 +18,22 @@ BATCH_MODES = ("truncate_episodes", "complete_episodes")
 STEP_CAP = 200_000
 
 
+def too_long(steps: int) -> InputError:
+    return InputError(
+        f"an episode is still going after {steps:,} steps; give the env a time limit with "
+        "max_episode_steps, or raise step_cap"
+    )
+
+
+def refuse_team(envs: Envs) -> None:
+    if isinstance(envs, Team):
+        raise InputError(
+            "multi-agent envs can be tracked and evaluated, but not trained or collected"
+        )
+
+
 def player_for(envs: Envs, actor: Actor) -> Player:
+    refuse_team(envs)
     if isinstance(actor, TraceableActor):
         actor.program.check_fits(envs.observation_space, envs.action_space)
     if isinstance(envs, HostEnvs):
@@ -77,10 +93,7 @@ class Collector:
         played = 0
         while ends_left.any():
             if played >= cap:
-                raise InputError(
-                    f"an episode is still going after {played:,} steps; give the env a time limit "
-                    "with max_episode_steps, or raise step_cap"
-                )
+                raise too_long(played)
             rows = min(self._player.finishing_rows, cap)
             trace = self._player.play(actor, self._rng, rows, ends_left, self._samples)
             over = _ends(trace.steps)

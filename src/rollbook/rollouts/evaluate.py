@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollbook.envs.making import open_envs
+from rollbook.envs.pettingzoo import Team
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.episodes.columns import ColumnSpecs, keyed_by_name
 from rollbook.episodes.table import Context, Episodes
@@ -14,6 +15,7 @@ from rollbook.rollouts.arguments import check_counts, recipe_for
 from rollbook.rollouts.collector import STEP_CAP, Collector, player_for
 from rollbook.rollouts.players import Player
 from rollbook.rollouts.policies import Actor, as_actor
+from rollbook.rollouts.teams import play_team
 
 DEFAULT_NUM_ENVS = 16
 
@@ -39,6 +41,10 @@ def evaluate(
     check_counts(seed, episodes=episodes, num_envs=num_envs, step_cap=step_cap)
     recipe = recipe_for(env, columns, env_options)
     with closing(open_envs(recipe, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs:
+        if isinstance(envs, Team):
+            return play_team(
+                policy, envs.env, episodes, seed, recipe.columns, step_cap, deterministic
+            )
         actor = as_actor(policy, deterministic, on_device=getattr(envs, "on_device", False))
         return Evaluator(envs, recipe.columns, step_cap)(actor, episodes, seed)
 
@@ -59,7 +65,7 @@ class Evaluator:
         for first in range(0, episodes, width):
             tracker = Tracker(width, columns=self._columns)
             collector = Collector(self._player, tracker, rng, samples=False)
-            collector.reset(actor, first_seed(seed) + first)
+            collector.reset(actor, first_seed(seed) + first, seed_each_episode=True)
             for _ in collector.finish(actor, first + np.arange(width) < episodes, self._step_cap):
                 pass
             rounds.append(in_start_order(tracker.drain(), first))

@@ -75,7 +75,9 @@ class HostPlayer(Player):
         start = self._envs.reset(seed, seed_each_episode=seed_each_episode)
         self._obs, self._mask = start.obs, start.action_mask
         self._state = actor.initial_state(self._envs.num_envs)
-        self._starts: Any = np.ones(self._envs.num_envs, bool)
+        self._starts: Any = (
+            np.ones(self._envs.num_envs, bool) if start.starts is None else start.starts
+        )
         self._checked = False
         return start.partial
 

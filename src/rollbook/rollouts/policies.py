@@ -96,7 +96,7 @@ def as_actor(policy: Any, deterministic: bool | None, *, on_device: bool = False
 
 def action_mode(policy: Any, deterministic: bool | None) -> str:
     """The `mode` column of an evaluation."""
-    actor = as_actor(policy, deterministic)
-    if not isinstance(actor, TraceableActor):
+    if not isinstance(policy, TraceableActor):
         return "custom"
-    return "deterministic" if actor.deterministic else "stochastic"
+    likeliest = policy.deterministic if deterministic is None else deterministic
+    return "deterministic" if likeliest else "stochastic"

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.books import Books
 from rollbook.episodes.table import Array, Context, Episodes, Rows, join_rows, take_rows
 from rollbook.errors import InputError
@@ -76,13 +77,17 @@ class RunData:
         state = self.state
         open_counts = {self.manifest["id"]: (state.step, state.open_episodes)}
         context = Context(open_counts, state.early_until, state.shaped)
-        return Episodes(self._rows("episodes"), self._excluded(training=True), context)
+        return Episodes(
+            self._with_agents(self._rows("episodes")), self._excluded(training=True), context
+        )
 
     @cached_property
     def evaluations(self) -> Episodes:
         """Evaluation episodes. `group_by("evaluation")` gives one table per evaluation."""
         context = Context(shaped=self.state.evaluations_shaped)
-        return Episodes(self._rows("evaluations"), self._excluded(training=False), context)
+        return Episodes(
+            self._with_agents(self._rows("evaluations")), self._excluded(training=False), context
+        )
 
     @property
     def excluded(self) -> Episodes:
@@ -129,6 +134,17 @@ class RunData:
             return to_rows(self.table(name))
         text = [field.name for field in SCHEMAS[name] if field.type == pa.string()]
         return to_rows(self._parquet(name, read_dictionary=text))
+
+    def _with_agents(self, rows: Rows) -> Rows:
+        totals: dict[tuple[int | None, int], AgentTotals] = {}
+        for row in self.table("agents").to_pylist():
+            own = totals.setdefault((row["evaluation"], row["episode"]), AgentTotals())
+            own[row["agent"]] = row["agent_return"], row["length"]
+        if not totals:
+            return rows
+        evaluations = rows.get("evaluation", np.full(len(rows["step"]), None))
+        keys = zip(evaluations.tolist(), rows["episode"].tolist(), strict=True)
+        return rows | {AGENTS: np.array([totals.get(key) for key in keys], object)}
 
     def _excluded(self, training: bool) -> Rows:
         rows = self._rows("excluded")

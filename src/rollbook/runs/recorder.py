@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollbook.episodes.agents import AGENTS, agent_rows
 from rollbook.episodes.table import Episodes, Rows, join_rows
 from rollbook.runs.intake import Intake
 from rollbook.runs.journal import JournalWriter, encode
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import to_arrow
+from rollbook.runs.tables import SCHEMAS, to_arrow
 from rollbook.sinks.update import Sink, Update
 
 FLUSH_SECONDS = 0.5
@@ -99,11 +100,13 @@ class Recorder:
 def _tables(update: Update, attempt: int) -> dict[str, pa.Table]:
     evaluated = Episodes.concat(evaluation.episodes for evaluation in update.evaluations)
     excluded: Rows = join_rows([update.episodes.excluded.rows, evaluated.excluded.rows])
-    excluded.pop("mode", None)
+    agents = join_rows([agent_rows(update.episodes.rows), agent_rows(evaluated.rows)])
+    agents["agent_return"] = agents["episode_return"]
     rows: dict[str, dict[str, Any]] = {
-        "episodes": update.episodes.rows,
-        "evaluations": evaluated.rows,
-        "excluded": excluded,
+        "episodes": _without(update.episodes.rows, AGENTS),
+        "evaluations": _without(evaluated.rows, AGENTS),
+        "excluded": _without(excluded, AGENTS, "mode"),
+        "agents": {name: agents[name] for name in SCHEMAS["agents"].names if name in agents},
         "scalars": {**update.scalars._asdict(), "attempt": [attempt] * len(update.scalars.step)},
         "iterations": {
             "step": [each.step for each in update.iterations],
@@ -113,3 +116,7 @@ def _tables(update: Update, attempt: int) -> dict[str, pa.Table]:
         },
     }
     return {name: to_arrow(name, table) for name, table in rows.items() if len(table["step"])}
+
+
+def _without(rows: Rows, *names: str) -> Rows:
+    return {name: values for name, values in rows.items() if name not in names}

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from rollbook.envs.proxy import proxies_in
 from rollbook.envs.tracking import tracked
 from rollbook.episodes.clock import Clock
@@ -50,6 +52,7 @@ class Run:
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.closed = False
+        self._blocks: Tracker | None = None
         self._pid = os.getpid()
         self._clock = Clock()
         self._manifest = new_manifest(self._clock.id, config)
@@ -95,6 +98,26 @@ class Run:
         """A tracker for you to feed. The run drains it."""
         self._check_open()
         return self._add_tracker(num_envs, autoreset, columns, lambda: reward)
+
+    def record(
+        self,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any = None,
+        info: Any = None,
+        *,
+        autoreset: str = "same_step",
+        columns: ColumnSpecs | None = None,
+        idle: Any = None,
+    ) -> None:
+        """Count one [time, env] block of a compiled loop. Each block follows on from the last."""
+        self._check_open()
+        if len(np.shape(rewards)) != 2:
+            raise InputError(f"record() takes [time, env] arrays, not shape {np.shape(rewards)}")
+        if self._blocks is None:
+            self._blocks = self.tracker(np.shape(rewards)[1], autoreset, columns)
+        truncated = np.zeros(np.shape(rewards), bool) if truncated is None else truncated
+        self._blocks.step_block(rewards, terminated, truncated, info, idle=idle)
 
     def log(self, scalars: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers, by default at the current step. A value of None is not recorded."""

@@ -1,6 +1,5 @@
 """TensorBoard event files, written in bulk."""
 
-from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR
 import itertools
 import shlex
 import struct
@@ -11,6 +10,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR
 
 from rollbook.episodes.table import RESERVED_NAMES, Episodes
 from rollbook.sinks.update import Update, summary_points

@@ -19,7 +19,7 @@ from rollbook.episodes.columns import keyed_by_name
 from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError, require, unknown
 from rollbook.networks.policy import Policy
-from rollbook.rollouts.collector import Collector, player_for
+from rollbook.rollouts.collector import Collector, player_for, refuse_team
 from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
 from rollbook.runs.folder import RunFolder
 from rollbook.runs.reading import RunData, read
@@ -79,7 +79,14 @@ def train(
     recipe = recipe_of(env, settings)
 
     with ExitStack() as stack:
-        envs = stack.enter_context(closing(open_envs(recipe, settings.num_envs, NUM_ENVS)))
+        envs = stack.enter_context(
+            closing(
+                open_envs(
+                    dataclasses.replace(recipe, for_training=True), settings.num_envs, NUM_ENVS
+                )
+            )
+        )
+        refuse_team(envs)
         evaluator = _evaluator(recipe, eval_env, settings, stack)
         learner = _learner(algorithm, settings, envs)
         init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)

@@ -1,0 +1,39 @@
+"""Play an env as it is wrapped, and report what is wrong with it."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from rollbook.cli.flags import ENV_HELP, ENV_SETTINGS, add_settings, given_settings
+from rollbook.cli.output import print_json
+from rollbook.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("env", metavar="ENV", help=ENV_HELP)
+    about = "Steps to play. By default twice the time limit, from 1,200 to 10,000, within 30 s."
+    parser.add_argument("--steps", dest="budget", type=int, metavar="N", help=about)
+    add_settings(parser, ENV_SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rollbook.doctor.diagnose import diagnose
+    from rollbook.training.configure import configure
+
+    given = given_settings(arguments)
+    checked = configure("", None, None, given)
+    with redirect_stdout(sys.stderr):
+        options = {name: getattr(checked, name) for name in given}
+        report = diagnose(arguments.env, steps=arguments.budget, **options)
+    if arguments.json:
+        found = [finding._asdict() for finding in report.findings]
+        print_json({**report._asdict(), "healthy": report.healthy, "findings": found})
+    else:
+        for finding in report.findings:
+            print(f"{'FAULT' if finding.fault else 'note '}  {printable(finding.problem)}")
+            print(f"  fix: {finding.fix}")
+        faults = sum(finding.fault for finding in report.findings)
+        verdict = f"{faults} fault{'s' * (faults > 1)}" if faults else "no faults"
+        played = f"{report.steps:,} steps and {report.episodes:,} episodes"
+        print(f"{printable(arguments.env)}: {verdict} in {played}")
+    return 0 if report.healthy else 1

@@ -1,0 +1,1 @@
+"""Finding what is wrong with an env, by playing it exactly as it is wrapped."""

@@ -1,0 +1,39 @@
+"""Watching the env underneath a stack of wrappers, for as long as the examination lasts."""
+
+from typing import Any
+
+import numpy as np
+
+from rollbook.envs.old_gym import five_values
+from rollbook.episodes.devices import to_host
+
+
+class Spy:
+    def __init__(self, base: Any):
+        self._base = base
+        self._own = {name: vars(base).get(name) for name in ("step", "reset")}
+        self._step, self._reset = base.step, base.reset
+        self.paid: Any = 0.0
+        self.resets = 0
+        base.step, base.reset = self.step, self.reset
+
+    def step(self, *arguments: Any, **options: Any) -> Any:
+        result = self._step(*arguments, **options)
+        self.paid = self.paid + to_host(five_values(result)[1]).astype(float).squeeze()
+        return result
+
+    def reset(self, *arguments: Any, **options: Any) -> Any:
+        self.resets += 1
+        return self._reset(*arguments, **options)
+
+    def take(self) -> Any:
+        """What has been paid since the last call."""
+        paid, self.paid = self.paid, 0.0
+        return np.atleast_1d(paid)
+
+    def remove(self) -> None:
+        for name, own in self._own.items():
+            if own is None:
+                delattr(self._base, name)
+            else:
+                setattr(self._base, name, own)

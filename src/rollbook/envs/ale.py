@@ -1,0 +1,107 @@
+"""ale-py's `AtariVectorEnv`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rollbook.envs import layers
+from rollbook.envs.atari_signal import AtariSignal
+from rollbook.envs.batching import rows_where
+from rollbook.envs.conventions import Counts
+from rollbook.envs.gym_vector import declared_autoreset
+from rollbook.envs.pools import Pool, PoolDriver
+from rollbook.envs.recipe import Recipe, checked_call
+from rollbook.episodes.columns import StepView
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError, require, unknown
+
+FRAME_SKIP = 4
+
+
+def by_name(name: str, recipe: Recipe, num_envs: int) -> PoolDriver:
+    """The standard preprocessing: 84 by 84, grey, 4 frames skipped and 4 stacked, no-op starts."""
+    make = require("ale_py.vector_env", "atari").AtariVectorEnv
+    if name not in gymnasium.registry:
+        raise unknown("env", name, gymnasium.registry)
+    keywords = {**gymnasium.spec(name).kwargs, "frameskip": FRAME_SKIP, **recipe.env_kwargs}
+    keywords["frameskip"] = recipe.action_repeat or keywords["frameskip"]
+    recipe.repeat(recipe.env_kwargs.get("frameskip"))
+    if recipe.max_episode_steps:
+        keywords["max_num_frames_per_episode"] = recipe.max_episode_steps * keywords["frameskip"]
+    signal = AtariSignal.take(keywords, "reward_clipping", "episodic_life", "life_loss_info")
+    env = checked_call(make, **keywords, num_envs=num_envs, reward_clipping=False)
+    return PoolDriver(AleVector(env, env, raw=True), recipe.columns, owned=True, signal=signal)
+
+
+class AleVector(Pool):
+    """The env tells neither its options nor its raw reward, so both are read from its behaviour."""
+
+    marks_idle = True
+
+    def __init__(self, env: Any, base: Any, *, raw: bool = False):
+        super().__init__(env, base)
+        self.batch_size = base.batch_size
+        self.autoreset = declared_autoreset(env)
+        options = base.spec.kwargs if base.spec else {}
+        # Clipping is the env's default, so it is assumed until a larger reward disproves it.
+        self.clips = not raw and options.get("reward_clipping", True)
+        self.restarts_at_deaths = bool(options.get("episodic_life"))
+        self._wrapped = any(map(layers.shapes, layers.wrapper_names(env)))
+        self._plain = raw or (bool(options) and not options.get("life_loss_info"))
+        self._frames = np.zeros(self.num_envs, np.int64)
+        self._lives = np.zeros(self.num_envs, np.int64)
+        self._awaits_reset = np.zeros(self.num_envs, bool)
+        self._lost_life = np.zeros(self.num_envs, bool)
+        self._judge()
+
+    def _judge(self) -> None:
+        shaped = self.clips or self.restarts_at_deaths or self._wrapped
+        self.reward = "shaped" if shaped else "raw"
+
+    def counts(self, result: Any) -> Counts:
+        _, rewards, terminated, truncated, info = result
+        ids, frames, lives = info["env_id"], info["episode_frame_number"], info["lives"]
+        rewound, idle, restarted = frames <= self._frames[ids], self._awaits_reset[ids], None
+        over = (terminated | truncated) & ~idle
+        if self.autoreset == "same_step":
+            over &= rewound  # A game that has ended already shows its successor's frame.
+        elif not self._plain:
+            if (surprise := self._lost_life[ids] & rewound).any():
+                # `episodic_life=True` starts a new game at the first death.
+                self.restarts_at_deaths = self._plain = True
+                restarted, idle = np.isin(np.arange(self.num_envs), ids[surprise]), idle | surprise
+            lost = over & ~truncated & (lives > 0) & (lives < self._lives[ids]) & (not self._plain)
+            self._lost_life[ids] = lost
+            over &= ~lost
+        self._awaits_reset[ids] = over & (self.autoreset == "next_step")
+        self._frames[ids], self._lives[ids] = frames, lives
+        self.clips = self.clips and not (np.abs(rewards) > 1).any()
+        self._judge()
+        return Counts(rewards, terminated & over, over, self.env_ids(info), idle, restarted)
+
+    def view(self, result: Any, actions: Any) -> StepView:
+        obs, rewards, terminated, truncated, info = result
+        if "final_obs" in info:
+            ended = terminated | truncated
+            obs = rows_where(ended, info["final_obs"], obs)
+        return StepView(obs, actions, rewards, terminated, truncated, info)
+
+    def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
+        mask = np.ones(self.num_envs, bool) if mask is None else mask
+        # In an async pool, the rows that this reset did not return come with later steps.
+        self._awaits_reset[mask], self._lost_life[mask] = result is not None, False
+        if result is not None:
+            info: Mapping[str, Any] = result[1]
+            rows = mask[info["env_id"]]
+            ids = info["env_id"][rows]
+            self._awaits_reset[ids] = False
+            self._frames[ids], self._lives[ids] = (
+                info["episode_frame_number"][rows],
+                info["lives"][rows],
+            )
+        return mask, None
+
+    def send(self, actions: Any, ids: Array) -> None:
+        raise InputError("Rollbook plays ale-py's vector env only in sync; leave out batch_size")

@@ -1,0 +1,120 @@
+"""Brax and MuJoCo Playground."""
+
+import copy
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces
+
+from rollbook.envs import layers
+from rollbook.envs.functional import SCORE, Dynamics, FunctionalEnvs, Moved
+from rollbook.envs.recipe import Recipe, checked_call
+from rollbook.errors import InputError, require, unknown
+
+# What these do, `FunctionalEnvs` does: with fresh resets, and with the final observation kept.
+REPLACED = {
+    "EpisodeWrapper",
+    "VmapWrapper",
+    "AutoResetWrapper",
+    "BraxAutoResetWrapper",
+    "EvalWrapper",
+}
+BRAX_LIMIT = 1000
+
+
+def by_name(name: str, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
+    family = recipe.env.partition("/")[0]
+    if family == "brax":
+        known = require("brax.envs", "brax")._envs
+        make, keywords = known.get(name), recipe.env_kwargs
+    else:
+        registry = require("mujoco_playground", "playground").registry
+        known, make = registry.ALL_ENVS, registry.load
+        keywords = {"env_name": name, "config_overrides": dict(recipe.env_kwargs)}
+    if name not in known:
+        raise unknown("env", recipe.env, (f"{family}/{each}" for each in known))
+    try:
+        env = checked_call(make, **keywords)
+    except (TypeError, KeyError) as error:
+        raise InputError(f"cannot make {recipe.env} with {recipe.env_kwargs}: {error}") from None
+    return from_env(env, recipe, num_envs)
+
+
+def from_env(env: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
+    """A bare env and a wrapped one give the same episodes. The user's object is left as it is."""
+    env, limits, repeats = _stripped(env)
+    names = layers.wrapper_names(env)
+    if recipe.wrappers:
+        env, more_limits, more_repeats = _stripped(recipe.wrap(_Tap(env)))
+        limits, repeats = limits + more_limits, repeats + more_repeats
+    # A bare env has no limit; it gets the one that its library would wrap it in.
+    config = getattr(env, "_config", {})
+    limit = recipe.limit(min(limits, default=None)) or config.get("episode_length", BRAX_LIMIT)
+    own_repeat = math.prod(repeats) if repeats else None
+    repeat = recipe.repeat(own_repeat, default=config.get("action_repeat", 1))
+    dynamics = BraxDynamics(env)
+    dynamics.reward = "shaped" if any(map(layers.shapes, names)) else "seen" if names else "raw"
+    return FunctionalEnvs(dynamics, num_envs, recipe.columns, limit, repeat)
+
+
+def _stripped(env: Any) -> tuple[Any, list[int], list[int]]:
+    """The bare env in copies of its other wrappers, and the limits and repeats dropped."""
+    *wrappers, env = layers.walk(env)
+    limits, repeats = [], []
+    for wrapper in reversed(wrappers):
+        kinds = {kind.__name__ for kind in type(wrapper).__mro__}
+        if any("DomainRandomization" in kind for kind in kinds):
+            raise InputError(
+                "domain randomisation wrappers are not supported; pass the env without"
+            )
+        if "EpisodeWrapper" in kinds:
+            limits.append(int(wrapper.episode_length))
+            repeats.append(int(wrapper.action_repeat))
+        if kinds.isdisjoint(REPLACED):
+            inner, env = env, copy.copy(wrapper)
+            env.env = inner
+    return env, limits, repeats
+
+
+class _Tap:
+    """Carries the reward up past the wrappers that Rollbook applies."""
+
+    def __init__(self, env: Any):
+        self.env = env
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "env":  # Not set yet, while being copied.
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def reset(self, key: jax.Array) -> Any:
+        return self._noted(self.env.reset(key))
+
+    def step(self, state: Any, action: Any) -> Any:
+        return self._noted(self.env.step(state, action))
+
+    @staticmethod
+    def _noted(state: Any) -> Any:
+        return state.replace(info={**state.info, SCORE: state.reward})
+
+
+class BraxDynamics(Dynamics):
+    def __init__(self, env: Any):
+        self._env = env
+        self._reset = jax.jit(env.reset)  # Traced once, for its shapes and for every program.
+        obs = jax.eval_shape(self._reset, np.zeros(2, np.uint32)).obs
+        boxes = jax.tree.map(lambda leaf: spaces.Box(-np.inf, np.inf, leaf.shape, np.float32), obs)
+        self.observation_space = spaces.Dict(boxes) if isinstance(boxes, dict) else boxes
+        self.action_space = spaces.Box(-1, 1, (env.action_size,), np.float32)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        state = self._reset(key)
+        return state, state.obs
+
+    def step(self, key: jax.Array, state: Any, action: Any) -> Moved:
+        # Envs write into their input's dicts, so they get new ones.
+        state = self._env.step(jax.tree.map(lambda leaf: leaf, state), action)
+        info = {**state.info, **state.metrics}
+        return Moved(state, state.obs, state.reward, state.done, False, info, info.get(SCORE))

@@ -1,0 +1,126 @@
+"""EnvPool, sync and async."""
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollbook.envs import layers
+from rollbook.envs.atari_signal import AtariSignal
+from rollbook.envs.conventions import Counts
+from rollbook.envs.pools import Pool, PoolDriver
+from rollbook.envs.protocol import Envs
+from rollbook.envs.recipe import Recipe, agreed
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError, require, unknown
+
+
+def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
+    envpool = require("envpool", "envpool")
+    if name not in envpool.list_all_envs():
+        raise unknown("env", recipe.env, (f"envpool/{each}" for each in envpool.list_all_envs()))
+    recipe.refuse("EnvPool's envs take no wrappers", "wrappers")
+    try:
+        options = envpool.make_spec(name).config._asdict()
+    except ImportError as error:
+        raise InputError(f"cannot make {recipe.env}: {error}") from None
+    keywords = dict(recipe.env_kwargs)
+    for key in keywords.keys() - options.keys():
+        raise unknown(f"argument of {recipe.env}:", key, options)
+    for key in keywords.keys() & {"seed", "num_envs"}:
+        raise InputError(f"give {key} as a setting of its own, not in env_kwargs")
+    if "start_level" in options:
+        recipe.refuse("Procgen's games keep their own limits", "max_episode_steps")
+    if limit := recipe.limit(keywords.get("max_episode_steps")):
+        keywords["max_episode_steps"] = limit
+    if recipe.action_repeat:
+        if "frame_skip" not in options:
+            recipe.refuse(f"{recipe.env} has no frame_skip", "action_repeat")
+        keywords["frame_skip"] = agreed(
+            "action_repeat", recipe.action_repeat, keywords.get("frame_skip"), "frame_skip"
+        )
+    signal = None
+    if "episodic_life" in options:
+        signal = AtariSignal.take(keywords, "reward_clip", "episodic_life")
+
+    def make(seed: int) -> EnvPool:
+        """A pool's seeds are fixed when it is made."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")
+            pool = envpool.make(name, "gymnasium", num_envs=num_envs, seed=seed, **keywords)
+            return EnvPool(pool, pool)
+
+    first = make(0)
+    if recipe.for_training and first.compiles:
+        from rollbook.envs.envpool_xla import XlaPool
+
+        return XlaPool(first, make, recipe.columns, signal)
+    return PoolDriver(first, recipe.columns, owned=True, signal=signal, remake=make)
+
+
+class EnvPool(Pool):
+    autoreset = "next_step"
+    counts_in_results = True
+
+    def __init__(self, env: Any, base: Any):
+        super().__init__(env, base)
+        config = base.config
+        self.batch_size = config["batch_size"] or self.num_envs
+        self._atari = "episodic_life" in config
+        self._splits_lives = bool(config.get("episodic_life"))
+        self._limit: int = config["max_episode_steps"]
+        self._fresh = True
+        self._done = np.zeros(self.num_envs, bool)
+        self.marks_idle = self._splits_lives or self.batch_size < self.num_envs
+        shaped = not self._atari and any(map(layers.shapes, layers.wrapper_names(env)))
+        self.reward = "shaped" if shaped else "raw" if self._atari or env is base else "seen"
+
+    @property
+    def compiles(self) -> bool:
+        """The XLA interface needs Linux, and JAX's x64 mode for any 64-bit array (as in MuJoCo)."""
+        arrays = {**self.base.spec.state_array_spec, **self.base.spec.action_array_spec}
+        narrow = all(np.dtype(array.dtype).itemsize <= 4 for array in arrays.values())
+        return narrow and self.batch_size == self.num_envs and sys.platform == "linux"
+
+    def counts(self, result: Any) -> Counts:
+        _, score, terminated, truncated, info = result
+        idle: Any = None
+        if self.marks_idle or self._fresh:
+            # A pool that was never reset, or that had just ended an episode, opens with reset rows.
+            idle, self._fresh = info["elapsed_step"] == 0, False
+        if self._splits_lives:
+            # After a lost life comes a dummy row, with `elapsed_step` as it was.
+            idle |= self._done[info["env_id"]]
+            self._done[info["env_id"]] = terminated | truncated
+            terminated = terminated & (info["terminated"] != 0)
+        score = info["reward"] if self._atari else score
+        return Counts(score, terminated, truncated, self.env_ids(info), idle)
+
+    def reset_mask(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Array | None:
+        ids = arguments[0] if arguments else keywords.get("env_id")
+        if ids is None:
+            return super().reset_mask(arguments, keywords)
+        return np.isin(np.arange(self.num_envs), ids)
+
+    def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
+        restarted = np.ones(self.num_envs, bool) if mask is None else mask.copy()
+        self._done &= ~restarted
+        if self._splits_lives and result is not None:
+            # There, a reset goes on with the game unless it is over.
+            restarted[result[1]["env_id"]] = result[1]["elapsed_step"] == 0
+        return restarted, None
+
+    def begun_before(self, result: Any) -> Array:
+        info = result[-1]
+        return np.isin(np.arange(self.num_envs), info["env_id"][info["elapsed_step"] > 1])
+
+    def time_limit(self) -> int | None:
+        return self._limit
+
+    def reset_env(self, seed: int) -> Any:
+        return self.env.reset()
+
+    def send(self, actions: Any, ids: Array) -> None:
+        self.env.send(actions, ids)

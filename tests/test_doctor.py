@@ -1,0 +1,175 @@
+import json
+from functools import partial
+
+import counting_envs
+import gymnasium as gym
+import numpy as np
+import pytest
+from test_gymnasium import three_lives
+from toys import MODES, Counting, ScaleReward, Scripted, needs, needs_modes, vector
+
+import rollbook as rb
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(precision lowered|Brax System|fork)")
+
+
+def faults(env, **options):
+    return {each.check: each.problem for each in rb.diagnose(env, **options).findings if each.fault}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"),
+        *("FrozenLake-v1", "Blackjack-v1"),
+        *(pytest.param(name, marks=needs("ale_py")) for name in ("Hopper-v5", "ALE/Breakout-v5")),
+        *(
+            pytest.param(f"envpool/{name}", marks=needs("envpool"))
+            for name in ("CartPole-v1", "Pendulum-v1", "Hopper-v4", "CartpoleSwingup-v1", "Pong-v5")
+        ),
+        *(
+            pytest.param(f"gymnax/{name}", marks=needs("gymnax"))
+            for name in ("CartPole-v1", "Pendulum-v1", "Breakout-MinAtar", "Catch-bsuite")
+        ),
+        pytest.param("brax/fast", marks=needs("brax")),
+    ],
+)
+def test_it_stays_quiet_on_standard_envs(name, command):
+    status, out, _ = command("doctor", name)
+    assert (status, out.count("\n")) == (0, 1), out
+
+
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+@pytest.mark.parametrize("mode", MODES)
+def test_it_stays_quiet_on_standard_vector_envs(mode, kind):
+    make = partial(vector, [partial(gym.make, "CartPole-v1")] * 2, mode, kind)
+    assert rb.diagnose(make).findings == []
+
+
+@needs_modes
+def test_it_stays_quiet_on_a_native_vector_env_and_leaves_it_as_it_was():
+    envs = gym.make_vec("CartPole-v1", 2)
+    assert rb.diagnose(envs).findings == []
+    assert not {"step", "reset"} & set(vars(envs))
+
+
+def test_stacked_limits_exit_non_zero_with_a_fix(command):
+    arguments = (
+        "doctor",
+        "CartPole-v1",
+        "--wrappers",
+        "gymnasium.wrappers:TimeLimit(max_episode_steps=900)",
+    )
+    status, out, _ = command(*arguments)
+    assert (status, out.count("FAULT"), out.count("fix:")) == (1, 2, 2)
+    assert "the declared limit is 900 steps, but the real one is 500" in out
+    report = json.loads(command(*arguments, "--json")[1])
+    assert [each["check"] for each in report["findings"]] == ["time_limit", "doubled_wrapper"]
+
+
+class Patched(gym.Wrapper):
+    """CartPole with one thing broken."""
+
+    def __init__(self, fault):
+        super().__init__(gym.make("CartPole-v1"))
+        self.fault, self.buffer, self.first = fault, np.zeros(4, np.float32), None
+
+    def reset(self, *, seed=None, options=None):
+        self.first = self.first if seed is None else seed
+        seed = {"constant": 7, "replay": self.first, "ignored": None}.get(self.fault, seed)
+        obs, info = self.env.reset(seed=seed)
+        self.t = 0
+        return obs, info
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.t += 1
+        if self.fault == "buffer":
+            self.buffer[:] = obs
+            obs = self.buffer
+        if self.fault == "nan" and self.t == 9:
+            obs = obs * np.nan
+        return obs, reward, terminated, truncated or (self.fault == "early" and self.t == 12), info
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "words"),
+    [
+        ("early", "time_limit", "500 steps, but the real one is 12"),
+        ("buffer", "reused_buffer", "changed after it was returned"),
+        ("replay", "replayed_reset", "although seeds give different ones"),
+        ("constant", "replayed_reset", "whatever the seed"),
+        ("ignored", "seed", "the same seed"),
+        ("nan", "non_finite", "observation nan"),
+    ],
+)
+@pytest.mark.parametrize("in_a_vector_env", [False, True])
+def test_each_fault_is_found_and_no_other(fault, check, words, in_a_vector_env):
+    make = partial(Patched, fault)
+    found = faults(partial(vector, [make] * 2) if in_a_vector_env else make)
+    assert list(found) == [check]
+    assert words in found[check]
+
+
+def test_shaping_and_lives_are_faults_only_without_a_record():
+    assert "is handed over as" in faults(lambda: ScaleReward(Counting()))["shaped_reward"]
+    assert {"shaped_reward", "lives"} <= set(faults(partial(three_lives, record=False)))
+    notes = {each.check for each in rb.diagnose(three_lives).findings if not each.fault}
+    assert {"shaped_reward", "lives"} <= notes
+
+
+def test_an_env_that_never_ends_is_noted():
+    (finding,) = rb.diagnose(Counting, env_kwargs={"longest": 10**9}, steps=50).findings
+    assert "no episode ended in 50 steps" in finding.problem
+
+
+@needs_modes
+@pytest.mark.parametrize("pay", [0, 1])
+@pytest.mark.parametrize(
+    ("real", "declared"), [("next_step", "same_step"), ("same_step", "next_step")]
+)
+def test_the_real_autoreset_mode_is_found(real, declared, pay):
+    class Custom(gym.vector.VectorEnv):
+        def __init__(self):
+            self.inner = vector([lambda: Scripted([[pay, pay, 1]])] * 2, real)
+            self.num_envs, self.reset = 2, self.inner.reset
+            self.single_observation_space = Scripted.observation_space
+            self.single_action_space = Scripted.action_space
+            self.metadata = {"autoreset_mode": gym.vector.AutoresetMode[declared.upper()]}
+
+        def step(self, actions):
+            return *self.inner.step(actions)[:4], {}
+
+    assert f"is {declared}, but the real one is {real}" in faults(Custom)["autoreset"]
+
+
+@needs("brax")
+def test_brax_wrapped_twice():
+    from brax.envs.wrappers import training
+
+    def once():
+        return training.wrap(counting_envs.brax_env(None), episode_length=100)
+
+    def twice():
+        inner = training.EpisodeWrapper(counting_envs.brax_env(None), 100, 1)
+        return training.wrap(training.AutoResetWrapper(inner), episode_length=100)
+
+    assert list(faults(once)) == ["replayed_reset"]
+    found = faults(twice)
+    assert "100 steps, but the real one is 50" in found["time_limit"]
+    assert "EpisodeWrapper" in found["doubled_wrapper"]
+
+
+@needs("ale_py")
+def test_ale_defaults_and_episodic_life():
+    from ale_py.vector_env import AtariVectorEnv
+
+    assert list(faults(partial(AtariVectorEnv, "asterix", 2), steps=300)) == ["shaped_reward"]
+    restarting = partial(AtariVectorEnv, "asterix", 2, episodic_life=True, reward_clipping=False)
+    assert list(faults(restarting, steps=300)) == ["lives"]
+
+
+@needs("rsl_rl")
+@pytest.mark.parametrize("manner", ["rsl_rl", "isaac"])
+def test_a_simulator_is_healthy(manner):
+    assert rb.diagnose(counting_envs.simulator(manner=manner), steps=100).healthy

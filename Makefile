@@ -2,13 +2,13 @@
 PYTHON ?= python3
 LATEST := .venvs/latest/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench clean system-packages
 .PRECIOUS: .venvs/%/ready
 
 demo: .venvs/demo/ready
 	.venvs/demo/bin/rollbook train ppo CartPole-v1
 
-test: lint .venvs/pinned/ready .venvs/base/ready
+test: lint system-packages .venvs/pinned/ready .venvs/base/ready
 	$(LATEST)/python tests/everywhere.py .venvs/latest .venvs/pinned .venvs/base
 
 lint: .venvs/latest/ready
@@ -18,6 +18,13 @@ lint: .venvs/latest/ready
 
 bench: .venvs/latest/peers .venvs/pinned/ready
 	$(LATEST)/python -m benchmarks $(ROWS)
+
+# EnvPool's Procgen needs Qt 5, and Ray's tests need `ip` for their network namespace.
+system-packages:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null \
+		&& ! dpkg -s libqt5gui5 iproute2 >/dev/null 2>&1; then \
+		apt-get update -qq && apt-get install -qq -y --no-install-recommends libqt5gui5 iproute2; \
+	fi
 
 clean:
 	rm -rf .venvs

@@ -16,7 +16,7 @@ import rollbook as rb
 from rollbook.runs import fold, recorder
 from rollbook.runs.journal import JournalWriter
 
-TABLES = ("episodes", "evaluations", "excluded", "agents", "scalars", "iterations")
+TABLES = ("episodes", "evaluations", "excluded", "agents", "scalars", "iterations", "texts")
 
 
 def test_a_closed_run_is_plain_parquet_and_a_naive_mean_is_right():

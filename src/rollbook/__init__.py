@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollbook.doctor.diagnose import diagnose as diagnose
+    from rollbook.envs.raw import raw_step as raw_step
     from rollbook.episodes.books import Books as Books
     from rollbook.episodes.columns import Column as Column
     from rollbook.episodes.summary import Summary as Summary
@@ -19,7 +20,12 @@ if TYPE_CHECKING:
     from rollbook.rollouts.evaluate import evaluate as evaluate
     from rollbook.runs.reading import read as read
     from rollbook.runs.run import Run as Run
+    from rollbook.runs.seeds import record_seeds as record_seeds
     from rollbook.settings import Settings as Settings
+    from rollbook.sinks.csv import CsvSink as CsvSink
+    from rollbook.sinks.csv import MonitorSink as MonitorSink
+    from rollbook.sinks.mlflow import MlflowSink as MlflowSink
+    from rollbook.sinks.wandb import WandbSink as WandbSink
     from rollbook.training.checkpoints import load_policy as load_policy
     from rollbook.training.train import train as train
 
@@ -44,6 +50,12 @@ _MODULES = {
     "evaluate": "rollouts.evaluate",
     "load_policy": "training.checkpoints",
     "read": "runs.reading",
+    "raw_step": "envs.raw",
+    "record_seeds": "runs.seeds",
+    "CsvSink": "sinks.csv",
+    "MonitorSink": "sinks.csv",
+    "MlflowSink": "sinks.mlflow",
+    "WandbSink": "sinks.wandb",
     "train": "training.train",
 }
 __all__ = list(_MODULES)

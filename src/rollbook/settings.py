@@ -27,6 +27,9 @@ class Settings:
     )
     progress: bool = setting(True, "Show progress in the terminal.")
     tensorboard: bool = setting(True, "Write TensorBoard event files.")
+    sinks: tuple[Any, ...] = setting(
+        (), "Where else the run goes: csv, monitor, wandb[:episodes] or mlflow[:episodes]."
+    )
 
     # The env
     num_envs: int | None = setting(

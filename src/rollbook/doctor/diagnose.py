@@ -10,7 +10,8 @@ from rollbook.doctor.hosted import Protocolled, Single, TeamPatient, Vector
 from rollbook.doctor.patient import Patient, examine
 from rollbook.envs import layers
 from rollbook.envs.gym_single import make_registered
-from rollbook.envs.kinds import comes_from, compiled_adapter, vector_convention
+from rollbook.envs.kinds import compiled_adapter, vector_convention
+from rollbook.envs.layers import comes_from
 from rollbook.envs.making import built, family_envs, is_name, open_envs
 from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs
 from rollbook.envs.recipe import Recipe

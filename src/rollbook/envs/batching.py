@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rollbook.episodes.devices import to_host
 from rollbook.errors import InputError
 from rollbook.trees import tree_map
 
@@ -62,3 +63,18 @@ def rows_where(mask: Any, chosen: Any, other: Any, xp: Any = np) -> Any:
     return tree_map(
         lambda a, b: xp.where(mask.reshape((-1,) + (1,) * (a.ndim - 1)), a, b), chosen, other
     )
+
+
+def with_final_rows(
+    obs: Any, space: gymnasium.Space[Any], envs: list[int], finals: list[Any]
+) -> Any:
+    """A copy of the batch with these envs' final observations, if the env gave them."""
+    if not envs or any(final is None for final in finals):
+        return obs
+
+    def replaced(batch: Any, rows: Any) -> Any:
+        batch = to_host(batch).copy()
+        batch[envs] = rows
+        return batch
+
+    return tree_map(replaced, obs, stacker(space)(finals))

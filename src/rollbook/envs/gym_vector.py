@@ -1,20 +1,20 @@
 """Gymnasium's vector envs, from 0.29 on."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rollbook.envs import layers
-from rollbook.envs.batching import stacker
+from rollbook.envs.batching import with_final_rows
 from rollbook.envs.conventions import Convention, Counts
 from rollbook.envs.driver import VectorDriver
-from rollbook.envs.scoring import RecordScorer
+from rollbook.envs.scoring import BatchScorer
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
-from rollbook.trees import tree_map
 
 VERSION = tuple(int(part) for part in gymnasium.__version__.split(".")[:2])
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
@@ -47,10 +47,8 @@ class GymVector(Convention):
         self.layers = layers.Layers.of(outer + self.inner_names())
         self.reward = self.layers.reward
         self._vector_record = self.layers.uses_record and any(map(layers.is_recorder, outer))
-        self._scorers = [
-            RecordScorer(self.layers) for _ in range(self.num_envs * self.layers.uses_record)
-        ]
-        self.marks_idle = bool(self._scorers)
+        self._scorer = BatchScorer(self.layers, self.num_envs) if self.layers.uses_record else None
+        self.marks_idle = self._scorer is not None
         self._done = np.zeros(self.num_envs, bool)
         self._between_lives = np.zeros(self.num_envs, bool)
 
@@ -63,18 +61,13 @@ class GymVector(Convention):
 
     def counts(self, result: Any) -> Counts:
         _, rewards, terminated, truncated, info = result
-        if not self._scorers:
+        if self._scorer is None:
             return Counts(rewards, terminated, truncated)
         rewards, terminated, truncated = map(to_host, (rewards, terminated, truncated))
         idle = self._done if self.autoreset == "next_step" else np.zeros(self.num_envs, bool)
         self._done = done = (terminated | truncated) & ~idle
-        score, over = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
-        for index in (~idle).nonzero()[0].tolist():
-            own = _ending_info(info, index) if done[index] else {}
-            scorer = self._scorers[index]
-            score[index], over[index] = scorer.read(
-                rewards[index], done[index], truncated[index], own
-            )
+        played = np.where(idle, 0, rewards)
+        score, over = self._scorer.read(played, done, truncated, partial(_ending_info, info))
         self._between_lives = done & ~over
         return Counts(score, terminated & over, over, idle=idle if idle.any() else None)
 
@@ -92,8 +85,8 @@ class GymVector(Convention):
             mask = np.ones(self.num_envs, bool)
         restarted = mask & ~self._between_lives
         self._done, self._between_lives = self._done & ~mask, self._between_lives & ~mask
-        for index in restarted.nonzero()[0] if self._scorers else ():
-            self._scorers[index].restart()
+        if self._scorer:
+            self._scorer.restart(restarted)
         # A vector recorder wipes every env's total at any reset.
         return restarted, ~mask if self._vector_record else None
 
@@ -118,15 +111,7 @@ class GymVector(Convention):
         envs = ended.nonzero()[0].tolist()
         owns = [info[env] if isinstance(info, Sequence) else _of_env(info, env) for env in envs]
         finals = [own.get("final_obs", own.get("final_observation")) for own in owns]
-        if any(final is None for final in finals):
-            return obs
-
-        def with_finals(batch: Any, rows: Array) -> Any:
-            batch = to_host(batch).copy()
-            batch[envs] = rows
-            return batch
-
-        return tree_map(with_finals, obs, stacker(self.observation_space)(finals))
+        return with_final_rows(obs, self.observation_space, envs, finals)
 
     def _final_info(self, info: Any, ended: Array) -> Any:
         if isinstance(info, Sequence):

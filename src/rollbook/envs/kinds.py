@@ -8,16 +8,12 @@ from rollbook.envs.ale import AleVector
 from rollbook.envs.conventions import Convention
 from rollbook.envs.envpool import EnvPool
 from rollbook.envs.gym_vector import GymVector
-from rollbook.envs.layers import walk
+from rollbook.envs.layers import comes_from, walk
+from rollbook.envs.sb3 import VecEnv
 from rollbook.envs.simulator import COUNTER, Simulator
 from rollbook.episodes.devices import is_torch
 
 COMPILED = {"gymnax": "gymnax", "brax": "brax", "mujoco_playground": "brax"}  # Library: adapter.
-
-
-def comes_from(env: Any, *packages: str) -> bool:
-    """Whether the env's class, or one of its bases, is defined in one of these packages."""
-    return any(kind.__module__.partition(".")[0] in packages for kind in env.__class__.__mro__)
 
 
 def compiled_adapter(env: Any) -> str | None:
@@ -34,6 +30,8 @@ def compiled_adapter(env: Any) -> str | None:
 
 def vector_convention(env: Any) -> Convention | None:
     """How to read this env, or None if it is not a vector env."""
+    if VecEnv.accepts(env):
+        return VecEnv(env)
     for layer in reversed(list(walk(env))):
         if is_torch(getattr(layer, "__dict__", {}).get(COUNTER)):
             return Simulator(env, layer)

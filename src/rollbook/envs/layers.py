@@ -7,13 +7,13 @@ from typing import Any
 
 from rollbook.episodes.scores import Reward
 
-RECORDERS = {"Monitor", "RecordEpisodeStatistics", "RecordEpisodeStatisticsV0"}
+RECORDERS = {"Monitor", "VecMonitor", "RecordEpisodeStatistics", "RecordEpisodeStatisticsV0"}
 # Envs in other processes are known only by their wrappers' names, so names decide everywhere.
 _SHAPING = re.compile("Reward|AtariWrapper")
 _LIVES = re.compile("Life|Lives")
 _NEUTRAL = re.compile(
     "Observation|Action(?!Repeat)|OrderEnforcing|PassiveEnvChecker|RecordVideo|FrameStack|Render"
-    "|DictInfoToList|TimeLimit|OldGym"
+    "|DictInfoToList|TimeLimit|OldGym|VecTransposeImage|VecCheckNan|VecVideoRecorder|VecExtractDictObs"
 )
 
 
@@ -21,7 +21,13 @@ def walk(env: Any) -> Iterator[Any]:
     """The env and everything that it wraps, outermost first."""
     while env is not None:
         yield env
-        env = getattr(env, "__dict__", {}).get("env")
+        own = getattr(env, "__dict__", {})
+        env = own.get("venv", own.get("env"))
+
+
+def comes_from(env: Any, *packages: str) -> bool:
+    """Whether the env's class, or one of its bases, is defined in one of these packages."""
+    return any(kind.__module__.partition(".")[0] in packages for kind in env.__class__.__mro__)
 
 
 def wrapper_names(env: Any) -> list[str]:

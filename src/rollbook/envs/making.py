@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from rollbook.envs.gym_single import MAX_SERIAL_ENVS, make_registered, serial_envs
-from rollbook.envs.kinds import comes_from, compiled_adapter, vector_convention
+from rollbook.envs.kinds import compiled_adapter, vector_convention
+from rollbook.envs.layers import comes_from
 from rollbook.envs.pettingzoo import Team
 from rollbook.envs.protocol import Envs
 from rollbook.envs.proxy import Proxy, proxies_in

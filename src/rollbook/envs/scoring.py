@@ -2,12 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import gymnasium
+import numpy as np
 
 from rollbook.envs.layers import Layers
+from rollbook.episodes.table import Array
 
 
 class Scorer(Protocol):
@@ -52,6 +54,31 @@ class RecordScorer:
 
     def restart(self) -> None:
         self._seen = 0.0
+
+
+class BatchScorer:
+    """A `RecordScorer` for each env of a vector env."""
+
+    def __init__(self, layers: Layers, num_envs: int):
+        self._scorers = [RecordScorer(layers) for _ in range(num_envs)]
+
+    def read(
+        self, rewards: Array, done: Array, truncated: Array, info_of: Callable[[int], Any]
+    ) -> tuple[Array, Array]:
+        """(score, game over). `info_of` is asked only about envs that are done."""
+        steps = zip(self._scorers, rewards.tolist(), done.tolist(), truncated.tolist(), strict=True)
+        scores, over = zip(
+            *(
+                scorer.read(reward, ended, timed_out, info_of(env) if ended else None)
+                for env, (scorer, reward, ended, timed_out) in enumerate(steps)
+            ),
+            strict=True,
+        )
+        return np.array(scores), np.array(over)
+
+    def restart(self, mask: Array) -> None:
+        for env in mask.nonzero()[0].tolist():
+            self._scorers[env].restart()
 
 
 class Tap(gymnasium.Wrapper[Any, Any, Any, Any]):

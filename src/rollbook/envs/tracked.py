@@ -104,6 +104,13 @@ class TrackedVector(Proxy):
     def step_wait(self, *args: Any, **options: Any) -> Any:
         return self._note_step(self._inner.step_wait(*args, **options), self._actions)
 
+    def _observe(self, result: Any, actions: Any) -> None:
+        """Count a step that somebody took on the env itself."""
+        if not self._started:  # The env's counter has moved on, so no start can be proved.
+            self._tracker.mark_partial()
+            self._started = True
+        self._note_step(result, actions)
+
     def _before_step(self) -> None:
         if not self._started:
             if self._convention.counts_in_results:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from rollbook.envs.kinds import comes_from, compiled_adapter, vector_convention
-from rollbook.envs.layers import Layers, wrapper_names
+from rollbook.envs.kinds import compiled_adapter, vector_convention
+from rollbook.envs.layers import Layers, comes_from, wrapper_names
 from rollbook.envs.pettingzoo import TrackedTeam, team_columns
 from rollbook.envs.pools import Pool
 from rollbook.envs.proxy import Proxy

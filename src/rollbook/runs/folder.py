@@ -12,7 +12,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from rollbook.errors import InputError, NoRunError, RunExistsError
 
 FORMAT_VERSION = 1
-TABLES = ("episodes", "evaluations", "excluded", "agents", "scalars", "iterations")
+TABLES = ("episodes", "evaluations", "excluded", "agents", "scalars", "iterations", "texts")
 PathLike = str | os.PathLike[str]
 
 

@@ -13,7 +13,7 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.runs.state import RunState, Source
-from rollbook.sinks.update import Evaluation, Iteration, Scalars, Update
+from rollbook.sinks.update import Evaluation, Iteration, Scalars, Text, Update
 
 # Each tracked batch numbers its episodes in a range of its own, so that ids never depend on the
 # order in which batches are settled.
@@ -33,13 +33,14 @@ class Intake:
         self._rewards: list[Callable[[], Reward]] = []  # An env may reveal more as it is played.
         self._evaluations_shaped = False
         self._marks: list[tuple[int, float]] = []
-        self._unmarked = Summary()  # Episodes drained since the last iteration ended.
+        self._unmarked = Summary(), Summary()  # Returns and lengths since the last mark.
         self._clear()
 
     def _clear(self) -> None:
         self._episodes: list[Episodes] = []
         self._evaluations: list[Evaluation] = []
         self._iterations: list[Iteration] = []
+        self._texts: list[Text] = []
         self._scalars = Scalars([], [], [], [], [])
         self.waiting = 0
 
@@ -80,6 +81,10 @@ class Intake:
             scalars.iteration.extend([self.iterations] * count)
             scalars.time.extend([self.clock.elapsed()] * count)
 
+    def add_text(self, tag: str, text: str) -> None:
+        with self.clock.lock:
+            self._texts.append(Text(self.clock.now, self.clock.elapsed(), tag, text))
+
     def add_evaluation(self, episodes: Episodes, mode: str) -> Episodes:
         with self.clock.lock:
             step, time = self.clock.now, self.clock.elapsed()
@@ -102,11 +107,11 @@ class Intake:
             self._marks.append((self.clock.now, self.clock.elapsed()))
             self.iterations += 1
 
-    def end_iteration(self) -> Summary:
+    def end_iteration(self) -> Iteration:
         with self.clock.lock:
             self.mark_iteration()
             self._drain()
-            return self._iterations[-1].summary
+            return self._iterations[-1]
 
     def take(self) -> tuple[RunState, Update]:
         """Everything since the last call, with the counters as of the same tick."""
@@ -124,7 +129,10 @@ class Intake:
                 sources=tuple(self._sources),
                 evaluations_shaped=self._evaluations_shaped,
             )
-            parts, others = self._episodes, (self._evaluations, self._iterations, self._scalars)
+            parts, others = (
+                self._episodes,
+                (self._evaluations, self._iterations, self._scalars, self._texts),
+            )
             self._clear()
         return state, Update(state.step, state.time, Episodes.concat(parts), *others)
 
@@ -144,11 +152,13 @@ class Intake:
             iteration=lambda rows: first + cuts.searchsorted(rows["step"], side="right"),
             attempt=self._attempt,
         )
-        summaries = episodes.summaries(cuts)
-        summaries[0] = self._unmarked + summaries[0]
-        self._unmarked = summaries.pop()
-        for index, ((step, time), summary) in enumerate(zip(marks, summaries, strict=True), first):
-            self._iterations.append(Iteration(index, step, time, summary))
+        returns, lengths = episodes.summaries(cuts), episodes.summaries(cuts, "length")
+        returns[0], lengths[0] = self._unmarked[0] + returns[0], self._unmarked[1] + lengths[0]
+        self._unmarked = returns.pop(), lengths.pop()
+        for number, (step, time) in enumerate(marks):
+            self._iterations.append(
+                Iteration(first + number, step, time, returns[number], lengths[number])
+            )
         self._episodes.append(episodes)
         self.waiting += len(episodes)
         return episodes

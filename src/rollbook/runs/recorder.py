@@ -17,7 +17,7 @@ from rollbook.runs.intake import Intake
 from rollbook.runs.journal import JournalWriter, encode
 from rollbook.runs.state import RunState
 from rollbook.runs.tables import SCHEMAS, to_arrow
-from rollbook.sinks.update import Sink, Update
+from rollbook.sinks.update import About, Sink, Text, Update
 
 FLUSH_SECONDS = 0.5
 MAX_WAITING_EPISODES = 100_000
@@ -26,7 +26,9 @@ MAX_WAITING_EPISODES = 100_000
 class Recorder:
     """Commits twice a second from its own thread, whatever the training loop is busy with."""
 
-    def __init__(self, intake: Intake, journal: JournalWriter, sinks: list[Sink], attempt: int):
+    def __init__(
+        self, intake: Intake, journal: JournalWriter, sinks: list[Sink], about: About, attempt: int
+    ):
         self.journal = journal
         self._intake = intake
         self._sinks = sinks
@@ -38,6 +40,7 @@ class Recorder:
         self._warned = False
         # Arrow imports pandas, if installed, on its first conversion. That would fail at exit.
         to_arrow("iterations", {"step": np.zeros(1, np.int64)})
+        self._each_sink(methodcaller("open", about))
         self._thread = threading.Thread(target=self._keep_flushing, name="rollbook", daemon=True)
         self._thread.start()
 
@@ -90,8 +93,9 @@ class Recorder:
                 action(sink)
             except Exception as error:  # noqa: BLE001 - No view of the run may stop the run.
                 self._sinks.remove(sink)
+                name = getattr(sink, "name", type(sink).__name__)
                 warnings.warn(
-                    f"{type(sink).__name__} failed and is turned off ({error!r}); "
+                    f"{name} failed and is turned off ({error!r}); "
                     "the run folder still gets every row",
                     stacklevel=1,
                 )
@@ -108,6 +112,10 @@ def _tables(update: Update, attempt: int) -> dict[str, pa.Table]:
         "excluded": _without(excluded, AGENTS, "mode"),
         "agents": {name: agents[name] for name in SCHEMAS["agents"].names if name in agents},
         "scalars": {**update.scalars._asdict(), "attempt": [attempt] * len(update.scalars.step)},
+        "texts": {
+            **{name: [getattr(each, name) for each in update.texts] for name in Text._fields},
+            "attempt": [attempt] * len(update.texts),
+        },
         "iterations": {
             "step": [each.step for each in update.iterations],
             "iteration": [each.number for each in update.iterations],

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-import numpy as np
-
 from rollbook.envs.proxy import proxies_in
 from rollbook.envs.tracking import tracked
 from rollbook.episodes.clock import Clock
@@ -20,15 +18,17 @@ from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
+from rollbook.runs.blocks import BlockFeed, as_block
 from rollbook.runs.fold import fold
 from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.runs.intake import Intake
 from rollbook.runs.journal import JournalWriter
 from rollbook.runs.manifest import new_manifest, package_versions
 from rollbook.runs.recorder import Recorder
+from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.tensorboard import TensorBoardSink, tensorboard_command
 from rollbook.sinks.terminal import TerminalSink
-from rollbook.sinks.update import Sink
+from rollbook.sinks.update import About, Sink
 
 Env = TypeVar("Env")
 
@@ -47,26 +47,27 @@ class Run:
         *,
         tensorboard: bool = True,
         terminal: bool = False,
-        sinks: Iterable[Sink] = (),
+        sinks: Iterable[Sink | str] = (),
     ):
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.closed = False
-        self._blocks: Tracker | None = None
+        self._blocks: BlockFeed | None = None
+        self._counts_vector_steps = False
         self._pid = os.getpid()
         self._clock = Clock()
         self._manifest = new_manifest(self._clock.id, config)
-        attempt, sinks = self._manifest["attempt"], list(sinks)
+        attempt = self._manifest["attempt"]
+        outputs = chosen_sinks([*chosen_sinks(sinks), *[TerminalSink(self.path.name)] * terminal])
         self._lock = self.folder.claim()
         # The journal comes first: once there is a manifest, the run opens.
         journal = JournalWriter(self.folder.journal(attempt))
         self.folder.write_manifest(self._manifest)
-        if tensorboard:
-            sinks.append(TensorBoardSink(self.folder.tensorboard, self._manifest["started"]))
-        if terminal:
-            sinks.append(TerminalSink(self.path.name))
+        # TensorBoard's files share the journal's disk and thread, so that they never fall behind.
+        outputs += [TensorBoardSink()] * tensorboard
+        about = About(self.path, self._manifest["started"], self._manifest["config"])
         self._intake = Intake(self._clock, attempt)
-        self._recorder = Recorder(self._intake, journal, sinks, attempt)
+        self._recorder = Recorder(self._intake, journal, outputs, about, attempt)
         atexit.register(self.close)
 
     @property
@@ -102,22 +103,48 @@ class Run:
     def record(
         self,
         rewards: Any,
-        terminated: Any,
+        terminated: Any = None,
         truncated: Any = None,
         info: Any = None,
         *,
         autoreset: str = "same_step",
         columns: ColumnSpecs | None = None,
-        idle: Any = None,
     ) -> None:
-        """Count one [time, env] block of a compiled loop. Each block follows on from the last."""
+        """Count one [time, env] block of a compiled loop. Each block follows on from the last.
+
+        In place of rewards and flags it takes stacked results of `raw_step`, which need no `autoreset`.
+        """
         self._check_open()
-        if len(np.shape(rewards)) != 2:
-            raise InputError(f"record() takes [time, env] arrays, not shape {np.shape(rewards)}")
-        if self._blocks is None:
-            self._blocks = self.tracker(np.shape(rewards)[1], autoreset, columns)
-        truncated = np.zeros(np.shape(rewards), bool) if truncated is None else truncated
-        self._blocks.step_block(rewards, terminated, truncated, info, idle=idle)
+        block = as_block(rewards, terminated, truncated)
+        if block.rewards.ndim != 2:
+            raise InputError(
+                f"record() takes [time, env] arrays, not shape {block.rewards.shape}; give it one "
+                "iteration at a time, or give vmapped seeds to rollbook.record_seeds"
+            )
+        self._blocks = self._blocks or BlockFeed(
+            self.tracker(block.rewards.shape[1], autoreset, columns)
+        )
+        self._blocks.feed(block, info)
+
+    def add_scalar(
+        self, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any
+    ) -> None:
+        """As in TensorBoard's `SummaryWriter`, but on the run's clock, whatever the script counts.
+
+        The script's step stands only where the clock cannot: with nothing tracked, or for values
+        that a compiled loop reports after its block, unless it plainly counts vector steps.
+        """
+        trackers = self._intake.trackers
+        after_the_fact = self._blocks is not None and len(trackers) == 1
+        if global_step is not None and after_the_fact:
+            self._counts_vector_steps |= global_step * trackers[0].num_envs == self.step
+            global_step = global_step * (trackers[0].num_envs if self._counts_vector_steps else 1)
+        self.log({tag: scalar_value}, global_step if after_the_fact or not trackers else None)
+
+    def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
+        """As in TensorBoard's `SummaryWriter`, at the current step."""
+        self._check_open()
+        self._intake.add_text(str(tag), str(text_string))
 
     def log(self, scalars: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers, by default at the current step. A value of None is not recorded."""
@@ -134,20 +161,24 @@ class Run:
     def end_iteration(self) -> Summary:
         """Close an iteration, and summarise exactly the episodes that ended in it."""
         self._check_open()
-        summary = self._intake.end_iteration()
+        self.last_iteration = self._intake.end_iteration()
         self._recorder.keep_up(0)
-        return summary
+        return self.last_iteration.summary
 
     def mark_iteration(self) -> None:
         """`end_iteration` for a caller that does not need the summary now. It costs less."""
         self._check_open()
         self._intake.mark_iteration()
 
-    def evaluate(self, policy: Any, env: Any, **options: Any) -> Episodes:
-        """`rollbook.evaluate`, recorded in `evaluations/` at the current step."""
+    def evaluate(
+        self, policy: Any, env: Any, *, mode: str | None = None, **options: Any
+    ) -> Episodes:
+        """`rollbook.evaluate`, recorded in `evaluations/` at the current step, as `mode`."""
         self._check_open()
         episodes = evaluate(policy, env, **options)
-        return self.add_evaluation(episodes, action_mode(policy, options.get("deterministic")))
+        return self.add_evaluation(
+            episodes, mode or action_mode(policy, options.get("deterministic"))
+        )
 
     def add_evaluation(self, episodes: Episodes, mode: str) -> Episodes:
         """Record evaluation episodes that were played elsewhere, at the current step."""

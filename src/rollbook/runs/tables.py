@@ -35,6 +35,7 @@ SCHEMAS = {
             "evaluation": _INT,
         },
         "scalars": {"step": _INT, "tag": _TEXT, "value": _FLOAT, **_WHEN},
+        "texts": {"step": _INT, "tag": _TEXT, "text": _TEXT, "time": _FLOAT, "attempt": _INT},
         "iterations": {"step": _INT, **_WHEN},
     }.items()
 }

@@ -11,12 +11,12 @@ import google_crc32c
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR
+from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from rollbook.episodes.table import RESERVED_NAMES, Episodes
-from rollbook.sinks.update import Update, summary_points
+from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG, logged_points
+from rollbook.sinks.update import About, Sink, Text, Update
 
-RETURN_TAG, LENGTH_TAG = "charts/episodic_return", "charts/episodic_length"
-OWN_PREFIXES = (RETURN_TAG, LENGTH_TAG, "iteration/return_", "columns/")
 POINTS_SERVED = 10_000_000
 _LENGTH = struct.Struct("<Q")
 
@@ -28,12 +28,14 @@ def tensorboard_command(folder: Path) -> str:
     )
 
 
-class TensorBoardSink:
+class TensorBoardSink(Sink):
     """A point per episode at the episode's own step, as the server keeps one point per step."""
 
-    def __init__(self, folder: Path, started: float):
+    def open(self, about: About) -> None:
+        folder, started = about.path / "tensorboard", about.started
         folder.mkdir(exist_ok=True)
         self._started = started
+        self._last_steps: dict[str, int] = {}
         self._file = (folder / f"events.out.tfevents.{int(started)}.rollbook").open("wb")
         self._events: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
         self._headers: dict[int, bytes] = {}
@@ -42,19 +44,12 @@ class TensorBoardSink:
 
     def write(self, update: Update) -> None:
         records = self._episode_records(update.episodes)
-        scalars = update.scalars
-        # A trainer's own curve under one of our tags would erase our points, so it is moved.
-        tags = [f"trainer/{tag}" if tag.startswith(OWN_PREFIXES) else tag for tag in scalars.tag]
-        start = 0
-        for (step, time), group in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):
-            stop = start + len(list(group))
-            records += self._records(tags[start:stop], [(step, time, *scalars.value[start:stop])])
-            start = stop
-        summaries = [("iteration", i.step, i.time, i.summary) for i in update.iterations]
-        summaries += [("eval", e.step, e.time, e.episodes.summary()) for e in update.evaluations]
-        for prefix, step, time, summary in summaries:
-            if points := dict(summary_points(prefix, summary)):
-                records += self._records(list(points), [(step, time, *points.values())])
+        for step, time, values in logged_points(update):
+            # A second value at one step would hide the first, so it moves on by a step.
+            step = max(step, 1 + max(map(self._last_steps.get, values, itertools.repeat(-1))))
+            self._last_steps.update(dict.fromkeys(values, step))
+            records += self._records(tuple(values), [(step, time, *values.values())])
+        records += [_text_record(text, self._started) for text in update.texts]
         self._write(records)
 
     def close(self) -> None:
@@ -119,6 +114,15 @@ def _masked_checksums(records: list[bytes]) -> list[bytes]:
     masked = ((crc >> np.uint32(15)) | (crc << np.uint32(17))) + np.uint32(0xA282EAD8)
     checksums: list[bytes] = masked.astype("<u4").view("V4").tolist()
     return checksums
+
+
+def _text_record(text: Text, started: float) -> bytes:
+    event = Event(step=text.step, wall_time=started + text.time)
+    value = event.summary.value.add(tag=f"{text.tag}/text_summary")
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = DT_STRING
+    value.tensor.string_val.append(text.text.encode(errors="replace"))
+    return bytes(event.SerializeToString())
 
 
 def _named_as_shaped(point: Sequence[Any], started: float) -> bytes:

@@ -13,14 +13,14 @@ from rich.text import Text
 
 from rollbook.episodes.summary import Summary
 from rollbook.sinks.curve import Curve
-from rollbook.sinks.update import Update
+from rollbook.sinks.update import Sink, Update
 from rollbook.text import printable
 
 LINE_SECONDS = 5.0
 SPEED_WINDOW = 20  # Commits, so about ten seconds.
 
 
-class TerminalSink:
+class TerminalSink(Sink):
     def __init__(self, title: str, total_steps: int | None = None, file: TextIO | None = None):
         self._title = printable(title)
         self._total = total_steps

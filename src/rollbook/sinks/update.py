@@ -1,7 +1,8 @@
 """What a sink is given."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
@@ -12,6 +13,7 @@ class Iteration(NamedTuple):
     step: int
     time: float
     summary: Summary
+    lengths: Summary
 
 
 class Evaluation(NamedTuple):
@@ -30,6 +32,13 @@ class Scalars(NamedTuple):
     time: list[float]
 
 
+class Text(NamedTuple):
+    step: int
+    time: float
+    tag: str
+    text: str
+
+
 class Update(NamedTuple):
     """Everything new in one commit. Times are seconds since the run started."""
 
@@ -39,20 +48,21 @@ class Update(NamedTuple):
     evaluations: list[Evaluation]
     iterations: list[Iteration]
     scalars: Scalars
+    texts: list[Text]
 
 
-class Sink(Protocol):
+class About(NamedTuple):
+    path: Path
+    started: float  # Unix time.
+    config: dict[str, Any]
+
+
+class Sink(ABC):
+    def open(self, about: About) -> None:  # noqa: B027 - Optional.
+        """Called once, when the run's folder exists."""
+
+    @abstractmethod
     def write(self, update: Update) -> None: ...
 
-    def close(self) -> None: ...
-
-
-def summary_points(prefix: str, summary: Summary) -> Iterator[tuple[str, float]]:
-    """A summary as tagged numbers. With no episodes there is no mean, least of all a zero."""
-    name = f"{prefix}/shaped_return" if summary.shaped else f"{prefix}/return"
-    for statistic in ("mean", "std", "min", "max") if summary.count else ():
-        yield f"{name}_{statistic}", getattr(summary, statistic)
-    if summary.count:
-        yield f"{prefix}/episodes", summary.count
-    if summary.invalid:
-        yield f"{prefix}/invalid_episodes", summary.invalid
+    def close(self) -> None:  # noqa: B027 - Optional.
+        """Called once, after the last update."""

@@ -29,6 +29,7 @@ def stored_config(algorithm: str, env: Any, settings: Settings) -> dict[str, Any
         **vars(settings),
         "wrappers": [remembered(wrapper) for wrapper in settings.wrappers],
         "columns": columns,
+        "sinks": [s if isinstance(s, str) else type(s).__name__ for s in settings.sinks],
         # JSON has no tuples and no integer keys, so the arguments are also kept as Python literals.
         "env_literals": {
             key: repr(value) if is_literal(value) else f"<{type(value).__name__}>"

@@ -25,6 +25,7 @@ from rollbook.runs.folder import RunFolder
 from rollbook.runs.reading import RunData, read
 from rollbook.runs.run import Run
 from rollbook.settings import Settings
+from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.terminal import TerminalSink
 from rollbook.training import checkpoints
 from rollbook.training.configure import configure
@@ -76,7 +77,7 @@ def train(
     settings = configure(algorithm, env, config, keywords)
     if settings.out:
         RunFolder(settings.out).check_unused()
-    recipe = recipe_of(env, settings)
+    recipe, sinks = recipe_of(env, settings), chosen_sinks(settings.sinks)
 
     with ExitStack() as stack:
         envs = stack.enter_context(
@@ -108,7 +109,7 @@ def train(
             settings.out or _new_folder(algorithm, name, settings.seed),
             stored,
             tensorboard=settings.tensorboard,
-            sinks=[TerminalSink(title, settings.steps)] if settings.progress else [],
+            sinks=[*sinks, *[TerminalSink(title, settings.steps)] * settings.progress],
         )
         with run:
             tracker = run.tracker(

@@ -1,0 +1,132 @@
+"""Stable-Baselines3 and SBX."""
+
+import copy
+import math
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import KVWriter
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+
+from rollbook.envs.proxy import proxies_in
+from rollbook.envs.sb3 import VecEnv
+from rollbook.episodes.columns import ColumnSpecs
+from rollbook.errors import InputError
+from rollbook.integrations.common import RunOrPath, as_run, numbers_in
+from rollbook.runs.folder import replacing
+from rollbook.runs.run import Run
+
+
+class RollbookCallback(BaseCallback):  # type: ignore[misc]
+    """Records every episode and the logger's values. With `eval_env`, also keeps the best model.
+
+    Given a path, it opens the run and closes it when `learn` returns. Given a `Run`, it leaves that
+    open. `eval_every` counts env steps over all envs; by default it is a tenth of the training.
+    """
+
+    def __init__(
+        self,
+        run: RunOrPath,
+        eval_env: Any = None,
+        *,
+        eval_every: int | None = None,
+        eval_episodes: int = 10,
+        columns: ColumnSpecs | None = None,
+    ):
+        super().__init__()
+        if eval_every is not None and eval_env is None:
+            raise InputError("eval_every cannot take effect without an eval_env")
+        self._target, self._columns = run, columns
+        self._eval_env, self._eval_every, self._eval_episodes = eval_env, eval_every, eval_episodes
+        self._best, self._evaluated = -math.inf, 0
+        self._tracked: Any = None
+
+    def _on_training_start(self) -> None:
+        model, env = self.model, self.training_env
+        if self._eval_env is env:
+            raise InputError(
+                "eval_env is the training env; evaluating in it would disturb training"
+            )
+        config = {
+            k: v for k, v in vars(model).items() if isinstance(v, int | float | str) and k[0] != "_"
+        }
+        self.run = as_run(self._target, {"algorithm": type(model).__name__, **config})
+        if self._tracked is None and not proxies_in(env):
+            self._tracked = self.run.track(env, self._columns)
+        if self._tracked is not None and (
+            self.locals["reset_num_timesteps"] or not model.num_timesteps
+        ):
+            self._tracked._note_reset(None, None)  # `learn` has just reset the envs.
+        self._every = self._eval_every or max(1, self.locals["total_timesteps"] // 10)
+        self._writer = _Writer(self.run)
+        self.logger.output_formats.append(self._writer)
+
+    def _on_step(self) -> bool:
+        if self._tracked is not None:
+            step = self.locals
+            self._tracked._observe(
+                (step["new_obs"], step["rewards"], step["dones"], step["infos"]), step["actions"]
+            )
+        if (
+            self._eval_env is not None
+            and self.run.step // self._every > self._evaluated // self._every
+        ):
+            self._evaluate()
+        return True
+
+    def _on_training_end(self) -> None:
+        self.run.log(
+            dict(numbers_in(self.logger.name_to_value))
+        )  # The last update's, never dumped.
+        self.logger.output_formats.remove(self._writer)
+        if self._eval_env is not None:
+            self._evaluate()
+        if self.run is not self._target:
+            self.run.close()
+
+    def _evaluate(self) -> None:
+        model, env, self._evaluated = self.model, self._eval_env, self.run.step
+        normaliser = model.get_vec_normalize_env()
+        if VecEnv.accepts(env) and (own := unwrap_vec_normalize(env)) and normaliser:
+            # That env normalises for itself, so it gets frozen copies of training's statistics.
+            own.training, normaliser = False, None
+            if own.norm_obs:
+                own.obs_rms = copy.deepcopy(model.get_vec_normalize_env().obs_rms)
+        policy = _Policy(model, normaliser)
+        summary = self.run.evaluate(
+            policy, env, episodes=self._eval_episodes, mode="deterministic"
+        ).summary()
+        if summary.mean is not None and not summary.invalid and summary.mean >= self._best:
+            self._best = summary.mean
+            with replacing(self.run.folder.checkpoints / "best_model.zip") as file:
+                model.save(file)
+            if model.get_vec_normalize_env():
+                model.get_vec_normalize_env().save(
+                    self.run.folder.checkpoints / "best_vecnormalize.pkl"
+                )
+
+
+class _Policy:
+    def __init__(self, model: Any, normaliser: Any):
+        self._model, self._normaliser = model, normaliser
+
+    def initial_state(self, num_envs: int) -> None:
+        return None
+
+    def act(self, obs: Any, state: Any, *, starts: Any, rng: Any, action_mask: Any) -> Any:
+        obs = self._normaliser.normalize_obs(obs) if self._normaliser else obs
+        return self._model.predict(obs, state, starts, deterministic=True)
+
+
+class _Writer(KVWriter):  # type: ignore[misc]
+    """Each dump of the logger ends an iteration."""
+
+    def __init__(self, run: Run):
+        self._run = run
+
+    def write(self, key_values: dict[str, Any], key_excluded: Any, step: int = 0) -> None:
+        self._run.log(dict(numbers_in(key_values)))
+        self._run.mark_iteration()
+
+    def close(self) -> None:
+        """The run is not the logger's to close."""

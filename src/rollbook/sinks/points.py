@@ -1,0 +1,77 @@
+"""An update as tagged numbers, for the sinks that draw curves."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rollbook.episodes.summary import Summary
+from rollbook.sinks.update import Update
+
+RETURN_TAG, LENGTH_TAG = "charts/episodic_return", "charts/episodic_length"
+_OURS = (
+    RETURN_TAG,
+    LENGTH_TAG,
+    "iteration/",
+    "window/",
+    "columns/",
+    "eval/return_",
+    "eval/episodes",
+)
+
+
+class Point(NamedTuple):
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+def summary_values(prefix: str, summary: Summary) -> dict[str, float]:
+    """With no episodes there is no mean, least of all a zero."""
+    values: dict[str, float] = {}
+    if summary.count:
+        name = f"{prefix}/shaped_return" if summary.shaped else f"{prefix}/return"
+        values = {
+            f"{name}_{each}": getattr(summary, each) for each in ("mean", "std", "min", "max")
+        }
+        values[f"{prefix}/episodes"] = summary.count
+    if summary.invalid:
+        values[f"{prefix}/invalid_episodes"] = summary.invalid
+    return values
+
+
+def logged_points(update: Update) -> Iterator[Point]:
+    """One point per call of `log`, then the summaries of iterations and evaluations."""
+    scalars = update.scalars
+    rows = zip(scalars.step, scalars.time, scalars.tag, scalars.value, strict=True)
+    for (step, time), group in itertools.groupby(rows, lambda row: row[:2]):
+        # A trainer's own curve under one of our tags would spoil ours, so it is moved.
+        values = {f"trainer/{tag}" if tag.startswith(_OURS) else tag: v for *_, tag, v in group}
+        yield Point(step, time, values)
+    for each in update.iterations:
+        if values := summary_values("iteration", each.summary):
+            lengths = {"iteration/length_mean": each.lengths.mean} if each.lengths.mean else {}
+            yield Point(each.step, each.time, values | lengths)
+    for evaluation in update.evaluations:
+        if values := summary_values("eval", evaluation.episodes.summary()):
+            yield Point(evaluation.step, evaluation.time, values)
+
+
+class TrackerPoints:
+    """What a network tracker is sent: exact summaries, and single episodes on request."""
+
+    def __init__(self, episodes: bool):
+        self._episodes = episodes
+        self._marked = False
+
+    def __call__(self, update: Update) -> Iterator[Point]:
+        episodes = update.episodes
+        if self._episodes:
+            tag = "charts/episodic_shaped_return" if episodes.context.shaped else RETURN_TAG
+            columns = episodes.steps, episodes["time"], episodes.returns, episodes.lengths
+            for step, time, total, length in zip(*(c.tolist() for c in columns), strict=True):
+                yield Point(step, time, {tag: total, LENGTH_TAG: length})
+        # A loop that marks no iterations still gets a curve: each episode is in one window.
+        self._marked = self._marked or bool(update.iterations)
+        if not self._marked and (values := summary_values("window", episodes.summary())):
+            yield Point(update.step, update.time, values)
+        yield from logged_points(update)

@@ -1,0 +1,35 @@
+"""Weights & Biases."""
+
+from typing import Any
+
+from rollbook.errors import require
+from rollbook.sinks.points import TrackerPoints
+from rollbook.sinks.update import About, Sink, Update
+
+AXIS = "rollbook/step"
+
+
+class WandbSink(Sink):
+    """Joins the active W&B run, or else starts one with `options` for `wandb.init`."""
+
+    def __init__(self, *, episodes: bool = False, **options: Any):
+        self._wandb = require("wandb", "wandb")
+        self._points, self._options = TrackerPoints(episodes), options
+        self._defined: set[str] = set()
+
+    def open(self, about: About) -> None:
+        self._joined = self._wandb.run is not None
+        options = {"name": about.path.name, "config": about.config, **self._options}
+        self._run = self._wandb.run or self._wandb.init(**options)
+
+    def write(self, update: Update) -> None:
+        # W&B merges rows that share its own step and drops lower ones, so ours is a metric instead.
+        for step, _, values in self._points(update):
+            for tag in values.keys() - self._defined:
+                self._run.define_metric(tag, step_metric=AXIS)
+                self._defined.add(tag)
+            self._run.log({AXIS: step, **values})
+
+    def close(self) -> None:
+        if not self._joined:
+            self._run.finish()

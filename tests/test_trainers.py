@@ -1,0 +1,379 @@
+"""Each outside trainer, really trained: its rows are the env's own count, and its weights unchanged."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import counting_envs
+import gymnasium as gym
+import loopback
+import numpy as np
+import pytest
+from running_examples import EXAMPLES, run_example, source
+from test_gymnasium import three_lives
+from toys import Counting, Scripted, needs, pairs, zeros
+
+import rollbook as rb
+from rollbook.episodes.devices import to_host
+
+gym.register("Counting-v0", Counting, kwargs={"longest": 90})
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def with_and_without(name, weights_of, steps, env='"Counting-v0"', **options):
+    """(the run, the env's own count, the script's variables)"""
+    expected = weights_of(run_example(name, env, steps, plain=True, **options))
+    Path("runs").exists() and Path("runs").rename("plain")
+    Counting.truth.clear()
+    variables = run_example(name, env, steps, **options)
+    for ours, theirs in zip(weights_of(variables), expected, strict=True):
+        np.testing.assert_array_equal(to_host(ours), to_host(theirs))
+    if "run" in variables:
+        variables["run"].close()
+    return variables
+
+
+def checked(name, truth=None):
+    data = rb.read(f"runs/{name}")
+    assert len(data.episodes) > 10
+    assert pairs(data.episodes) == sorted(Counting.truth if truth is None else truth)
+    assert data.books.balanced
+    return data
+
+
+@needs("torch")
+def test_a_single_file_on_policy_script():
+    with_and_without("single_file_ppo", lambda script: script["weights"], 1024)
+    data = checked("single_file_ppo")
+    assert data.scalars["losses/value_loss"].steps.tolist() == [512, 1024]
+    assert data.table("texts")["tag"].to_pylist() == ["notes"]
+
+
+@needs("torch", "jax")
+def test_a_single_file_script_that_counts_vector_steps():
+    with_and_without("single_file_dqn", lambda script: script["weights"], 800)
+    assert checked("single_file_dqn").scalars["losses/td_loss"].steps.tolist() == [202, 402, 602]
+
+
+def test_a_scripts_own_step_stands_only_where_the_clock_cannot():
+    ends = np.ones((10, 4), bool)
+    with rb.Run("nothing") as nothing, rb.Run("rows") as rows, rb.Run("vector") as vector:
+        nothing.add_scalar("loss", 1, 7)
+        rows.record(ends * 1.0, ends)
+        for step in (20, 40):
+            rows.add_scalar("loss", 1, step)
+            vector.record(ends * 1.0, ends)
+            vector.add_scalar("loss", 1, step // 2)
+        with pytest.raises(rb.InputError, match="record_seeds"):
+            rows.record(np.ones((2, 10, 4)), np.ones((2, 10, 4)))
+    steps = [rb.read(name).scalars["loss"].steps.tolist() for name in ("nothing", "rows", "vector")]
+    assert steps == [[7], [20, 40], [40, 80]]
+
+
+@needs("gymnax")
+def test_a_compiled_loop_gives_one_run_per_seed():
+    counter = (
+        r"env, params = .*",
+        "import counting_envs\nenv = counting_envs.gymnax_env()\nparams = env.default_params",
+    )
+    script = with_and_without("compiled_loop", lambda s: s["weights"], 4096, changes=[counter])
+    for seed, (rewards, *flags, _) in enumerate(zip(*script["raw"], strict=True)):
+        data = rb.read(f"runs/compiled_loop/seed-{seed}")
+        assert (data.config["seed"], data.books.clock, data.state.iterations) == (seed, 4096, 2)
+        assert len(data.episodes) == np.sum(flags[0] | flags[1])
+        assert data.episodes.returns.sum() + data.excluded.returns.sum() == rewards.sum()
+        assert set(data.episodes.lengths) == {1, 2, 3, 4, 5}
+
+
+@needs("envpool", "jax")
+def test_raw_step_finds_whole_raw_games_inside_a_compiled_atari_loop():
+    import jax
+    from test_pools import asterix_score, pool
+
+    envs = pool("Asterix-v5", episodic_life=True, reward_clip=True)
+    handle, _, _, step = envs.xla()
+    envs.reset()
+
+    def play(handle, action):
+        handle, (_, reward, terminated, truncated, info) = step(handle, action)
+        return handle, (rb.raw_step(reward, terminated, truncated, info), info)
+
+    columns = {"on_screen": rb.Column(asterix_score, "last"), "own_length": "elapsed_step:last"}
+    scan = jax.jit(lambda handle, actions: jax.lax.scan(play, handle, actions))
+    with rb.Run("run") as run:
+        for actions in np.random.default_rng(0).integers(9, size=(100, 7, 2), dtype=np.int32):
+            handle, (raw, info) = scan(handle, actions)
+            run.record(raw, info=jax.device_get(info), columns=columns)
+    episodes = rb.read("run").episodes
+    assert len(episodes) >= 3
+    assert episodes.returns.tolist() == episodes["on_screen"].tolist()
+    assert episodes.lengths.tolist() == episodes["own_length"].tolist()
+
+
+def sb3_weights(script):
+    policy = script["model"].policy
+    if hasattr(policy, "actor_state"):
+        return sys.modules["jax"].tree.leaves(policy.actor_state.params)
+    return list(policy.parameters())
+
+
+@needs("stable_baselines3")
+@pytest.mark.parametrize("package", ["stable_baselines3", pytest.param("sbx", marks=needs("sbx"))])
+def test_sb3_and_sbx_record_raw_episodes_losses_and_the_best_model(package):
+    changes = [("stable_baselines3 import PPO", f"{package} import PPO")]
+    script = with_and_without("with_sb3", sb3_weights, 1024, changes=changes)
+    data = rb.read("runs/with_sb3")
+    assert sorted(pairs(data.episodes) + pairs(data.evaluations)) == sorted(Counting.truth)
+    assert (data.books.clock, data.books.partial, data.status) == (1024, 0, "finished")
+    assert data.scalars["train/value_loss"].steps.tolist() == [1024, 1024]
+    assert len(set(data.evaluations["evaluation"])) == 11
+    assert script["PPO"].load("runs/with_sb3/checkpoints/best_model.zip").num_timesteps > 0
+
+
+@needs("stable_baselines3")
+@pytest.mark.parametrize("in_processes", [False, True])
+def test_a_tracked_vec_env_gives_raw_whole_games_to_an_off_policy_learner(in_processes):
+    from stable_baselines3 import DQN
+    from stable_baselines3.common import vec_env
+
+    from rollbook.integrations.sb3 import RollbookCallback
+
+    makers = [three_lives] * 2
+    inner = vec_env.SubprocVecEnv(makers, "fork") if in_processes else vec_env.DummyVecEnv(makers)
+    with rb.Run("run") as run:
+        env = run.track(vec_env.VecNormalize(inner), {"lives": "max"})
+        model = DQN("MlpPolicy", env, learning_starts=10, buffer_size=100)
+        judge = vec_env.VecNormalize(vec_env.DummyVecEnv(makers))
+        model.learn(96, callback=RollbookCallback(run, judge, eval_every=48, eval_episodes=3))
+    inner.close()
+    data = rb.read("run")
+    assert (data.episodes.returns.tolist(), set(data.episodes["lives"])) == ([80] * 16, {3})
+    assert data.evaluations.returns.tolist() == [80] * 9
+    np.testing.assert_array_equal(judge.obs_rms.mean, env.obs_rms.mean)
+
+
+@needs("stable_baselines3")
+def test_a_vec_env_tells_timeouts_and_gives_final_observations():
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    envs = DummyVecEnv([lambda: Scripted(ending="truncated"), lambda: Scripted(ending="both")])
+    rollout = rb.collect(zeros, envs, 6)
+    assert rollout.episodes["end"].tolist() == ["truncated", "terminated"]
+    assert rollout.next_obs[:, 1].tolist() == [1, 2, 3] * 2
+
+
+@needs("skrl")
+def test_skrl_shows_true_means_and_picks_its_best_agent_by_them():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    changes = [('"write_interval": 128', '"write_interval": 128, "checkpoint_interval": 128')]
+    script = with_and_without(
+        "with_skrl", lambda s: list(s["models"]["policy"].parameters()), 2048, changes=changes
+    )
+    data, agent = checked("with_skrl"), script["agent"]
+    means = [data.episodes.iteration(number).summary().mean for number in range(4)]
+    events = EventAccumulator(agent.experiment_dir).Reload().Scalars("Reward / Total reward (mean)")
+    assert [event.value for event in events] == pytest.approx(means)
+    assert agent.checkpoint_best_modules["reward"] == pytest.approx(max(means))
+    assert data.scalars["Loss / Value loss"].steps.tolist() == [512, 1024, 1536, 2048]
+
+
+@needs("torchrl")
+def test_torchrl_episodes_span_batches():
+    with_and_without("with_torchrl", lambda s: list(s["network"].parameters()), 1024)
+    data = checked("with_torchrl")
+    assert data.episodes.lengths.max() > 64
+    assert data.scalars["losses/policy_loss"].steps.tolist() == [256, 512, 768, 1024]
+
+
+def torchrl_env(length=100):
+    from torchrl.envs import GymWrapper
+
+    return GymWrapper(Scripted([[1] * length, [2] * 3]))
+
+
+@needs("torchrl")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Collector", {}),
+        ("Collector", {"split_trajs": True}),
+        ("Collector", {"reset_at_each_iter": True}),
+        ("MultiSyncCollector", {"cat_results": "stack"}),
+        ("MultiSyncCollector", {"cat_results": 0}),
+        ("MultiAsyncCollector", {}),
+    ],
+)
+def test_torchrl_collectors_of_every_layout(kind, options):
+    from torchrl import collectors
+
+    from rollbook.integrations.torchrl import recorded
+
+    envs = torchrl_env if kind == "Collector" else [torchrl_env] * 2
+    inner = getattr(collectors, kind)(envs, None, frames_per_batch=64, total_frames=640, **options)
+    with rb.Run("run") as run:
+        collector = recorded(inner, run)
+        assert isinstance(collector, type(inner))
+        ends = sum(int(batch["next", "done"].sum()) for batch in collector)
+        collector.shutdown()
+    data = rb.read("run")
+    assert (len(data.episodes), data.books.clock, data.books.partial) == (ends, 640, 0)
+    whole = {(6, 3)} if options.get("reset_at_each_iter") else {(100, 100), (6, 3)}
+    assert set(pairs(data.episodes)) == whole
+
+
+@needs("torchrl")
+@pytest.mark.parametrize("summed_first", [True, False])
+def test_torchrl_reward_transforms(summed_first):
+    from torchrl import collectors, envs
+
+    from rollbook.integrations.torchrl import recorded
+
+    transforms = [envs.RewardSum(), envs.RewardScaling(0, 0.5)][:: 1 if summed_first else -1]
+    env = envs.TransformedEnv(torchrl_env(6), envs.Compose(*transforms))
+    with rb.Run("run") as run:
+        list(recorded(collectors.Collector(env, None, frames_per_batch=20, total_frames=20), run))
+    summary = rb.read("run").episodes.summary()
+    assert (summary.mean, summary.shaped) == ((6, False) if summed_first else (3, True))
+
+
+@needs("brax")
+@pytest.mark.parametrize("trainer", ["ppo", "sac"])
+def test_brax_trainers_record_from_inside_their_compiled_loop(trainer):
+    import jax
+    from brax import envs
+
+    envs.register_environment("counter", counting_envs.brax_env)
+    changes = [('"num_evals": 5', '"num_evals": 3, "num_resets_per_eval": 2')]
+    if trainer == "sac":
+        changes = [
+            ("agents.ppo", "agents.sac"),
+            ('"num_minibatches": 4, "unroll_length": 8', '"max_replay_size": 999'),
+        ]
+    changes += [
+        (
+            'hooks\\("runs/with_brax"\\)|\\Z',
+            lambda m: 'hooks(run := __import__("rollbook").Run("runs/with_brax"))' if m[0] else "",
+        )
+    ]
+    with_and_without(
+        "with_brax", lambda s: jax.tree.leaves(s["weights"]), 8192, '"counter"', changes=changes
+    )
+    data = rb.read("runs/with_brax")
+    # The env pays t / 4 at its step t, so an episode's length gives its return.
+    lengths = data.episodes.lengths
+    assert data.episodes.returns.tolist() == (lengths * (lengths + 1) / 8).tolist()
+    assert (data.books.clock, data.books.balanced, set(lengths)) == (8192, True, set(range(1, 8)))
+    assert data.scalars["brax/eval/episode_reward"].steps[[0, -1]].tolist() == [0, 8192]
+
+
+@needs("brax")
+def test_brax_refuses_an_env_that_it_would_wrap_twice():
+    from brax import envs
+    from brax.training.agents.ppo.train import train
+
+    from rollbook.integrations.brax import hooks
+
+    with pytest.raises(rb.InputError, match=r"already wrapped in .*EpisodeWrapper.*halves"):
+        train(envs.create("fast"), 100, episode_length=10, **hooks("run"))
+    assert not Path("run").exists()
+
+
+RLLIB_ENV = """
+import json, os, toys
+class Noted(toys.Counting):
+    def __init__(self, config=None):
+        super().__init__(90)
+    def step(self, action):
+        result = super().step(action)
+        if any(result[2:4]):
+            with open(os.environ["TRUTH"], "a") as file:
+                print(json.dumps(self.truth[-1]), file=file)
+        return result
+"""
+RLLIB_END = """
+import json, pathlib
+weights = [array.tolist() for array in algorithm.get_module().get_state().values()]
+report = {"weights": weights, "results": [result.get("rollbook") for result in results]}
+pathlib.Path("report.json").write_text(json.dumps(report))
+"""
+
+
+def in_loopback(script):
+    Path("script.py").write_text(script)
+    Path("noted.py").write_text(RLLIB_ENV)
+    Path("truth").write_text("")
+    paths = [Path.cwd(), EXAMPLES, Path(__file__).parent]
+    settings = [
+        f"PYTHONPATH={os.pathsep.join(map(str, paths))}",
+        f"TRUTH={Path('truth').absolute()}",
+    ]
+    done = loopback.run(
+        ["env", *settings, sys.executable, "script.py"], capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [tuple(json.loads(line)) for line in Path("truth").read_text().splitlines()]
+
+
+@needs("ray")
+def test_rllib_ships_every_episode_from_remote_runners_once():
+    def train(plain):
+        truth = in_loopback(
+            source("with_rllib", '__import__("noted").Noted', 4000, plain=plain) + RLLIB_END
+        )
+        return truth, json.loads(Path("report.json").read_text())
+
+    (_, plain), (truth, report) = train(True), train(False)
+    assert report["weights"] == plain["weights"]
+    data = rb.read("runs/with_rllib")
+    assert sorted(pairs(data.episodes) + pairs(data.evaluations)) == sorted(truth)
+    assert (data.books.clock, data.books.balanced, set(data.episodes.envs)) == (
+        4000,
+        True,
+        {0, 1, 2, 3},
+    )
+    assert set(data.evaluations.steps) == {2000, 4000}
+    for number, result in enumerate(report["results"]):
+        own = data.episodes.iteration(number).summary()
+        assert [result[name] for name in ("count", "mean", "min", "max")] == pytest.approx(
+            [own.count, own.mean, own.min, own.max]
+        )
+    assert any(tag.endswith("policy_loss") for tag in data.scalars)
+
+
+RLLIB_TEAMS = """
+import loopback
+loopback.start_ray()
+import ray
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+from rollbook.integrations.rllib import callbacks
+config = PPOConfig().environment(MultiAgentCartPole, env_config={"num_agents": 1})
+config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p").callbacks(callbacks("run"))
+config.env_runners(num_env_runners=1).training(train_batch_size_per_learner=200, num_epochs=1)
+algorithm = config.debugging(seed=0).build_algo()
+for number in range(5):
+    algorithm.train()
+    if number == 1:
+        ray.kill(algorithm.env_runner_group._worker_manager.actors()[1], no_restart=False)
+"""
+
+
+@needs("ray")
+def test_rllib_teams_and_a_runner_that_is_killed():
+    in_loopback(RLLIB_TEAMS)
+    data = rb.read("run")
+    assert data.episodes.returns.tolist() == data.episodes.lengths.tolist()
+    assert data.books.balanced
+    assert data.books.clock >= 600
+    assert data.excluded.steps.tolist()[0] == 399
+
+
+@needs("ray", "brax", "skrl", "stable_baselines3")
+def test_the_readme_shows_what_the_founding_cases_print():
+    command = [sys.executable, EXAMPLES / "founding_cases.py"]
+    done = loopback.run(command, capture_output=True, text=True, timeout=400)
+    table = "\n".join(line for line in done.stdout.splitlines() if line.startswith("|"))
+    assert table.count("\n") == 6, done.stderr[-3000:]
+    assert table in (EXAMPLES.parent / "README.md").read_text()

@@ -11,7 +11,10 @@ import statistics
 import subprocess
 import sys
 
-GROUPS = ("training", "counting", "writing", "adapters")
+from examples import loopback
+
+MARK = "measured: "
+GROUPS = ("training", "counting", "writing", "adapters", "trainers")
 
 
 def all_rows():
@@ -29,10 +32,13 @@ def measure(row, contender):
     ]
     # These make NumPy fall back to older kernels, for every contender alike.
     env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-    done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    if row.starts_ray:
+        done = loopback.run(command, capture_output=True, text=True)
+    else:
+        done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
     if done.returncode:
         sys.exit(f"{row.name} ({contender}) failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.rpartition(MARK)[2].splitlines()[0])
 
 
 def report(row, rounds):
@@ -53,6 +59,9 @@ def report(row, rounds):
         return f"{text} ({extras})" if extras else text
 
     ours, *peers = row.contenders
+    if not peers:
+        print(f"| {row.name} | {cell(ours)} | | | |", flush=True)
+        return
     ratio = medians[ours]["rate"] / max(medians[name]["rate"] for name in peers)
     others = "; ".join(f"{name} {cell(name)}" for name in peers)
     verdict = "" if row.target is None else f"{row.target}×" + " (missed)" * (ratio < row.target)
@@ -67,7 +76,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.contender:
         (row,) = (row for row in all_rows() if row.name == arguments.names[0])
-        print("\n" + json.dumps(row.contenders[arguments.contender]()))
+        print(MARK + json.dumps(row.contenders[arguments.contender]()))
         return
     rows = [row for row in all_rows() if row.name.startswith(tuple(arguments.names or [""]))]
     if not rows:

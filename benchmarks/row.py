@@ -10,3 +10,4 @@ class Row(NamedTuple):
     target: float | None
     contenders: dict[str, Callable[[], dict[str, float]]]
     environment: str = "latest"
+    starts_ray: bool = False

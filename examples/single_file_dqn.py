@@ -3,6 +3,8 @@
 Like such scripts, it counts vector steps, marks no iterations, and calls its replay buffer `rb`.
 """
 
+import itertools
+
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
@@ -20,9 +22,7 @@ envs = writer.track(envs)
 
 rng, optimiser = np.random.default_rng(0), optax.adam(1e-3)
 sizes = [envs.single_observation_space.shape[0], 120, 84, envs.single_action_space.n]
-weights = [
-    rng.normal(0, (a + 1) ** -0.5, (a + 1, b)) for a, b in zip(sizes, sizes[1:], strict=False)
-]
+weights = [rng.normal(0, (a + 1) ** -0.5, (a + 1, b)) for a, b in itertools.pairwise(sizes)]
 target, state, rb = weights, optimiser.init(weights), []
 
 
@@ -59,6 +59,6 @@ for global_step in range(STEPS // NUM_ENVS):
         weights, state, loss = update(weights, target, state, *map(np.array, batch))
         if global_step % 100 == 0:
             target = weights
-            writer.add_scalar("losses/td_loss", loss, global_step)
+            writer.add_scalar("losses/td_loss", float(loss), global_step)
 
 writer.close()

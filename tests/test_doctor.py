@@ -173,3 +173,41 @@ def test_ale_defaults_and_episodic_life():
 @pytest.mark.parametrize("manner", ["rsl_rl", "isaac"])
 def test_a_simulator_is_healthy(manner):
     assert rb.diagnose(counting_envs.simulator(manner=manner), steps=100).healthy
+
+
+@needs_modes
+@pytest.mark.parametrize("kind", [None, gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_normalisers_and_frame_skips_are_no_faults(kind):
+    def make():
+        env = gym.wrappers.MaxAndSkipObservation(gym.make("Pendulum-v1"), 4)
+        return gym.wrappers.NormalizeObservation(env)
+
+    assert faults(make if kind is None else partial(vector, [make], "next_step", kind)) == {}
+
+
+def test_faults_in_resets_in_rewards_and_in_other_processes():
+    class Blind(Counting):
+        def reset(self, **options):
+            return super().reset(**options)[0] * np.nan, {}
+
+    class Lucky(Counting):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, np.random.default_rng().random(), *rest
+
+    class Reusing(Counting):
+        buffer = np.zeros(2, np.float32)
+
+        def reset(self, **options):
+            self.buffer[:] = super().reset(**options)[0]
+            return self.buffer, {}
+
+        def step(self, action):
+            self.buffer[:], *rest = super().step(action)
+            return self.buffer, *rest
+
+    assert list(faults(Blind)) == ["non_finite"]
+    assert list(faults(Lucky)) == ["seed"]
+    assert list(faults(partial(vector, [Reusing], kind=gym.vector.AsyncVectorEnv))) == [
+        "reused_buffer"
+    ]

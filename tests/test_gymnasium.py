@@ -122,7 +122,8 @@ def test_an_unseen_start_is_read_from_the_envs_own_counter(kind, steps_before):
 
 
 def test_stepping_a_dead_env_scores_nothing():
-    data = recorded(Scripted(), lambda env: (env.reset(), [env.step(0) for _ in range(5)]))
+    with pytest.warns(UserWarning, match="stepped after its end"):
+        data = recorded(Scripted(), lambda env: (env.reset(), [env.step(0) for _ in range(5)]))
     assert (data.episodes.lengths.tolist(), data.books.partial) == ([3], 2)
 
 
@@ -262,6 +263,132 @@ def test_action_repeat_stops_at_the_end_and_sums_terms_over_inner_steps():
 
     episodes = rb.evaluate(zeros, make, 1, action_repeat=4, columns={"term": "sum"})
     assert (episodes.returns[0], episodes.lengths[0], episodes["term"][0]) == (10, 3, 5)
+
+
+RECORDER = gym.wrappers.RecordEpisodeStatistics
+
+
+def fifty():
+    return Scripted([[10] * 5])
+
+
+class ActionPenalty(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward - 3, *rest
+
+
+class Bonus(gym.RewardWrapper):
+    def reward(self, reward):
+        return reward + 1
+
+
+@pytest.mark.parametrize("make", [fifty, lambda: Bonus(RECORDER(fifty()))])
+def test_a_single_env_that_resets_itself(make):
+    wrapper = getattr(gym.wrappers, "Autoreset", None) or gym.wrappers.AutoResetWrapper
+    data = recorded(wrapper(make()), lambda env: (env.reset(), [env.step(0) for _ in range(18)]))
+    assert (data.episodes.returns.tolist(), data.episodes.lengths.tolist()) == ([50] * 3, [5] * 3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_envs_own_wrappers_decide_its_score(kind):
+    makers = [fifty, lambda: ActionPenalty(RECORDER(fifty())), lambda: Bonus(RECORDER(fifty()))]
+    assert (
+        recorded(vector(makers, kind=kind), reset_and_play(5)).episodes.returns.tolist() == [50] * 3
+    )
+    assert (
+        rb.evaluate(zeros, lambda: vector([fifty, lambda: Bonus(fifty())], kind=kind), 2)
+        .summary()
+        .shaped
+    )
+
+
+@needs_modes
+def test_a_record_under_another_key():
+    def make():
+        return Bonus(RECORDER(fifty(), stats_key="stats"))
+
+    for env in (make, vector([make]), vector([make], "next_step")):
+        assert rb.evaluate(zeros, env, 2).returns.tolist() == [50, 50]
+
+
+@pytest.mark.parametrize("wrappers", [(), [Bonus]])
+def test_a_limit_above_a_shaped_recorder_keeps_the_raw_score(wrappers):
+    def make():
+        return Bonus(RECORDER(fifty()))
+
+    assert rb.evaluate(zeros, make, 2, max_episode_steps=3, wrappers=wrappers).returns.tolist() == [
+        30,
+        30,
+    ]
+    data = recorded(gym.wrappers.TimeLimit(make(), 4), lambda env: play_single(env, 8))
+    assert data.episodes.returns.tolist() == [40, 40]
+
+
+def test_an_ending_is_a_lost_life_only_if_lives_fell():
+    class Quit(gym.Wrapper):
+        def step(self, action):
+            obs, reward, _, truncated, info = self.env.step(action)
+            return obs, reward, obs[1] == 3, truncated, info
+
+    def make():
+        return Quit(RECORDER(Scripted([[10] * 5], [[{"lives": 3}] * 5])))
+
+    for env in (make, vector([make])):
+        assert rb.evaluate(zeros, env, 2, step_cap=99).returns.tolist() == [30, 30]
+
+
+def test_a_lives_wrapper_cannot_swallow_an_episodes_seed():
+    class Firing(gym.Wrapper):
+        def reset(self, **options):
+            self.env.reset(**options)
+            return self.env.step(0)[0], {}
+
+    class Seeded(Scripted):
+        def reset(self, *, seed=None, options=None):
+            self.episodes, self.infos = [[0, seed or 0]], [[{"died": False}] * 2]
+            return super().reset()
+
+    def scores(width):
+        episodes = rb.evaluate(
+            zeros, lambda: Firing(EpisodicLife(RECORDER(Seeded()))), 3, num_envs=width
+        )
+        return episodes.returns.tolist()
+
+    assert scores(1) == scores(3)
+
+
+def test_an_evaluation_gets_frozen_copies_of_the_tracked_envs_normaliser():
+    def make():
+        return gym.wrappers.NormalizeObservation(fifty())
+
+    seen = []
+    with rb.Run("run") as run:
+        env = run.track(make())
+        play_single(env, 50)
+        mean, deviation = env.obs_rms.mean.copy(), env.obs_rms.var**0.5
+        run.evaluate(lambda obs: seen.append(obs[0, 1]) or zeros(obs), make, episodes=4, num_envs=1)
+    np.testing.assert_allclose(seen, (np.tile(range(5), 4) - mean[1]) / deviation[1], rtol=1e-5)
+    np.testing.assert_array_equal(env.obs_rms.mean, mean)
+
+
+@needs_modes
+def test_no_repeat_is_added_to_a_frame_skip():
+    def make():
+        return gym.wrappers.MaxAndSkipObservation(Scripted([[1] * 10]), 4)
+
+    assert rb.evaluate(zeros, make, 1, action_repeat=4).lengths[0] == 3
+
+
+def test_an_envs_own_helper_named_env_is_not_a_wrapped_env():
+    class Engine:
+        def step(self):
+            pass
+
+    env = fifty()
+    env.env = Engine()
+    assert rb.evaluate(zeros, env, 1).returns[0] == 50
+    assert rb.diagnose(env).episodes > 0
 
 
 class OldTwoStep:

@@ -197,3 +197,12 @@ def test_a_single_atari_env_under_the_usual_wrappers_scores_whole_raw_games():
                 env.reset()
     assert len(recorder.return_queue) >= 2
     assert rb.read("run").episodes.returns.tolist() == list(recorder.return_queue)
+
+
+@needs("envpool")
+def test_envpool_under_shaping_scores_by_its_record():
+    wrappers = gym.wrappers.vector
+    envs = wrappers.NormalizeReward(wrappers.RecordEpisodeStatistics(pool("CartPole-v1")))
+    episodes = track(envs, 200, 2)[0].episodes
+    assert len(episodes) > 5
+    assert episodes.returns.tolist() == episodes.lengths.tolist()

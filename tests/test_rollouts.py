@@ -131,8 +131,8 @@ def test_a_stateful_policy_gets_its_state_starts_masks_and_randomness(mode):
 
 
 def test_an_env_that_never_ends_stops_at_the_cap():
-    with pytest.raises(rb.InputError, match=r"still going after 50 steps.*step_cap"):
-        rb.evaluate(zeros, lambda: Scripted([[0] * 999]), 1, step_cap=50)
+    with pytest.raises(rb.InputError, match=r"still going after 300 steps.*step_cap"):
+        rb.evaluate(zeros, lambda: Scripted([[0] * 301]), 1, step_cap=300)
     assert rb.evaluate(zeros, lambda: Scripted([[1] * 999]), 1, max_episode_steps=7).returns[0] == 7
 
 

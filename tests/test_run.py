@@ -282,3 +282,43 @@ def test_the_base_install_imports_no_learning_framework():
         "rb.load_policy; assert not {'jax', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_ctrl_c_while_a_block_is_settled_waits_for_the_books(monkeypatch):
+    from rollbook.episodes.segments import Segments
+
+    reduce = Segments.reduce
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(Segments, "reduce", reduce)
+        signal.raise_signal(signal.SIGINT)
+        return reduce(*arguments)
+
+    def train():
+        with rb.Run("run") as run:
+            tracker = run.tracker(1)
+            monkeypatch.setattr(Segments, "reduce", interrupted)
+            for step in range(10**6):
+                tracker.step(1, step % 5 == 4, False)
+
+    monkeypatch.setattr(recorder, "FLUSH_SECONDS", 3600)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    data = rb.read("run")
+    assert (data.status, data.books) == ("interrupted", rb.Books(1024, finished=1020, cut=4))
+
+
+def test_a_script_that_dies_of_an_error_is_not_finished():
+    script = "import rollbook; run = rollbook.Run('run'); 1 / 0"
+    subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    assert rb.read("run").status == "failed"
+
+
+def test_values_that_arrow_cannot_hold_are_kept_as_text():
+    with rb.Run("run") as run:
+        tracker = run.tracker(1, columns={"seed": "first"})
+        for seed in (2**100, 7, "\udcff"):
+            tracker.step(1, True, False, {"seed": seed})
+    assert rb.read("run").episodes["seed"].tolist() == [str(2**100), "7", "\\udcff"]

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("rsl_rl")
 
+import torch
 from counting_envs import simulator
 from torch.overrides import TorchFunctionMode
 from toys import pairs

@@ -1,5 +1,6 @@
 import functools
 import json
+import signal
 from pathlib import Path
 
 import gymnasium as gym
@@ -221,3 +222,33 @@ def test_a_ready_env_is_never_evaluated_in():
     assert small(vector([Scripted] * 2)).evaluation is None
     with pytest.raises(rb.InputError, match=r"eval_every=32 cannot take effect.*eval_env"):
         small(vector([Scripted] * 2), eval_every=32)
+
+
+def test_a_function_that_returns_one_and_the_same_env_is_refused():
+    envs = vector([Scripted] * 2)
+    with pytest.raises(rb.InputError, match="evaluation would run in the training env"):
+        small(lambda: envs)
+
+
+def test_a_normalising_wrapper_is_refused_since_no_checkpoint_could_hold_it():
+    with pytest.raises(
+        rb.InputError, match=r"NormalizeObservation keeps statistics.*normalise_obs"
+    ):
+        small("CartPole-v1", wrappers=["gymnasium.wrappers:NormalizeObservation"])
+
+
+def test_a_fault_at_the_first_step_leaves_no_folder():
+    class Misshapen(Scripted):
+        def step(self, action):
+            return np.zeros(3), *super().step(action)[1:]
+
+    with pytest.raises(rb.InputError, match=r"observation has shape \(2, 3\)"):
+        small(Misshapen, out="run")
+    assert not Path("run").exists()
+
+
+def test_sigterm_leaves_a_checkpoint():
+    with pytest.raises(SystemExit):
+        small(Scripted, callback=lambda _: signal.raise_signal(signal.SIGTERM), out="run")
+    assert (rb.read("run").status, checkpoints.load("run").about["step"]) == ("interrupted", 32)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

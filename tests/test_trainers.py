@@ -1,7 +1,8 @@
-"""Each outside trainer, really trained: its rows are the env's own count, and its weights unchanged."""
+"""Each outside trainer, really trained: rows are the env's own count, and weights are unchanged."""
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -22,9 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def with_and_without(name, weights_of, steps, env='"Counting-v0"', **options):
-    """(the run, the env's own count, the script's variables)"""
+    """Runs the script without Rollbook and with it, and returns its variables."""
     expected = weights_of(run_example(name, env, steps, plain=True, **options))
-    Path("runs").exists() and Path("runs").rename("plain")
+    shutil.rmtree("runs", ignore_errors=True)
     Counting.truth.clear()
     variables = run_example(name, env, steps, **options)
     for ours, theirs in zip(weights_of(variables), expected, strict=True):
@@ -168,6 +169,7 @@ def test_skrl_shows_true_means_and_picks_its_best_agent_by_them():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     changes = [('"write_interval": 128', '"write_interval": 128, "checkpoint_interval": 128')]
+    changes += [('"headless": True', '"headless": True, "close_environment_at_exit": False')]
     script = with_and_without(
         "with_skrl", lambda s: list(s["models"]["policy"].parameters()), 2048, changes=changes
     )
@@ -251,12 +253,8 @@ def test_brax_trainers_record_from_inside_their_compiled_loop(trainer):
             ("agents.ppo", "agents.sac"),
             ('"num_minibatches": 4, "unroll_length": 8', '"max_replay_size": 999'),
         ]
-    changes += [
-        (
-            'hooks\\("runs/with_brax"\\)|\\Z',
-            lambda m: 'hooks(run := __import__("rollbook").Run("runs/with_brax"))' if m[0] else "",
-        )
-    ]
+    changes += [("STEPS = .*", r'\g<0>\nimport rollbook\nrun = rollbook.Run("runs/with_brax")')]
+    changes += [(r'hooks\("runs/with_brax"\)|(?=\Z)', lambda match: match[0] and "hooks(run)")]
     with_and_without(
         "with_brax", lambda s: jax.tree.leaves(s["weights"]), 8192, '"counter"', changes=changes
     )
@@ -296,6 +294,7 @@ RLLIB_END = """
 import json, pathlib
 weights = [array.tolist() for array in algorithm.get_module().get_state().values()]
 report = {"weights": weights, "results": [result.get("rollbook") for result in results]}
+report["sampled"] = int(results[-1]["env_runners"]["num_env_steps_sampled_lifetime"])
 pathlib.Path("report.json").write_text(json.dumps(report))
 """
 
@@ -328,12 +327,9 @@ def test_rllib_ships_every_episode_from_remote_runners_once():
     assert report["weights"] == plain["weights"]
     data = rb.read("runs/with_rllib")
     assert sorted(pairs(data.episodes) + pairs(data.evaluations)) == sorted(truth)
-    assert (data.books.clock, data.books.balanced, set(data.episodes.envs)) == (
-        4000,
-        True,
-        {0, 1, 2, 3},
-    )
-    assert set(data.evaluations.steps) == {2000, 4000}
+    assert (data.books.balanced, set(data.episodes.envs)) == (True, {0, 1, 2, 3})
+    assert data.books.clock == report["sampled"]
+    assert set(data.evaluations.steps) == set(data.table("iterations")["step"].to_pylist()[1::2])
     for number, result in enumerate(report["results"]):
         own = data.episodes.iteration(number).summary()
         assert [result[name] for name in ("count", "mean", "min", "max")] == pytest.approx(
@@ -350,7 +346,8 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from rollbook.integrations.rllib import callbacks
 config = PPOConfig().environment(MultiAgentCartPole, env_config={"num_agents": 1})
-config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p").callbacks(callbacks("run"))
+config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p")
+config.callbacks(callbacks("run"))
 config.env_runners(num_env_runners=1).training(train_batch_size_per_learner=200, num_epochs=1)
 algorithm = config.debugging(seed=0).build_algo()
 for number in range(5):

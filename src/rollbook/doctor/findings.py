@@ -30,6 +30,9 @@ def _limit(patient: Patient, notes: Notes) -> Iterator[Finding]:
     timeouts = Counter(ending.length for ending in notes.endings if ending.truncated)
     # A limit shows as a length at which episodes are truncated, and which none outlasts.
     real = notes.longest if timeouts[notes.longest] > 1 else min(patient.limits, default=declared)
+    # Under a frame skip, the limit counts the inner steps. A reset may take a few of them.
+    if declared and real and notes.repeats > 1 and abs(real - declared / notes.repeats) <= 10:
+        real = min(patient.limits, default=declared)
     if declared and notes.longest > declared:
         yield Finding(
             "time_limit",
@@ -125,7 +128,9 @@ def _starts(patient: Patient, notes: Notes) -> Iterator[Finding]:
             "call super().reset(seed=seed), and draw all randomness from self.np_random",
         )
     later = [starts[1:] for starts in notes.starts.values() if len(starts) > 2]
-    replayed = bool(later) and all(len(set(starts)) == 1 for starts in later)
+    replayed = (
+        bool(later) and not notes.non_finite and all(len(set(starts)) == 1 for starts in later)
+    )
     # With few possible starts, a short run of equal ones is chance.
     replayed = replayed and (not notes.plain_start or sum(map(len, later)) >= 20)
     if replayed and notes.varies_with_the_seed and patient.seedable:

@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
@@ -17,9 +16,10 @@ from rollbook.envs.envpool import EnvPool
 from rollbook.envs.gym_vector import GymVector, normalised_mode
 from rollbook.envs.old_gym import OldGym
 from rollbook.envs.protocol import HostEnvs
+from rollbook.envs.scoring import RecordScorer
 from rollbook.envs.simulator import Simulator
 from rollbook.episodes.devices import to_host
-from rollbook.trees import tree_map
+from rollbook.trees import tree_leaves, tree_map
 
 LIBRARIES = ("gymnasium", "ale_py", "gymnax", "brax", "mujoco_playground", "envpool")
 
@@ -37,7 +37,7 @@ class Single(Patient):
         self.declared_limit = getattr(spec, "max_episode_steps", None) or next(
             iter(self.limits), None
         )
-        self.has_raw_score = layers.Layers.of(layers.wrapper_names(env)).reward == "record"
+        self.has_raw_score = RecordScorer.of(env)[1].reward == "record"
         self.from_a_library = type(base).__module__.partition(".")[0] in LIBRARIES
         self._env = OldGym(env)
         self._stack = stacker(self._env.observation_space)
@@ -50,7 +50,9 @@ class Single(Patient):
 
     def step(self) -> Row:
         self._spy.take()
+        before = self._spy.steps
         obs, reward, terminated, truncated, info = self._env.step(self._actions.sample())
+        inner_steps = self._spy.steps - before
         paid, starts, goes_on = self._spy.take(), {}, False
         held = tree_map(lambda leaf: np.asarray(leaf)[None], obs)
         if terminated or truncated:
@@ -61,7 +63,27 @@ class Single(Patient):
             goes_on = self._spy.resets == resets or short
             starts = {} if goes_on else {0: fingerprint(self._stack([first]))}
         self._lives = info.get("lives")
-        return Row(held, np.reshape(reward, 1), [terminated], [truncated], starts, paid, goes_on)
+        return Row(
+            held,
+            np.reshape(reward, 1),
+            [terminated],
+            [truncated],
+            starts,
+            paid,
+            goes_on,
+            False,
+            inner_steps,
+        )
+
+    def opening(self, seed: int) -> list[bytes] | None:
+        """As seen underneath, since a normaliser gives other values each time by design."""
+        self._spy.shown, resets = [], self._spy.resets
+        self.reset(seed)
+        if self._spy.resets == resets:  # A lives wrapper has kept the game going.
+            return None
+        for _ in range(5):
+            self.step()
+        return self._spy.shown
 
     def close(self) -> None:
         self._spy.remove()
@@ -78,7 +100,7 @@ class Protocolled(Patient):
         return self._envs.reset(seed, seed_each_episode=True).obs
 
     def step(self) -> Row:
-        step = tree_map(to_host, self._envs.step(self._actions.sample()))
+        step = self._last = tree_map(to_host, self._envs.step(self._actions.sample()))
         done = step.terminated | step.truncated
         over = done if step.game_over is None else step.game_over
         began = over if step.idle is None or not self._resets_late() else step.idle
@@ -107,6 +129,8 @@ class Vector(Protocolled):
         env = convention.env
         self._convention = convention
         self._spies: list[Spy] = []
+        self._repeats = 1
+        self._finals_match: list[bool] = []
         self.declared_limit = convention.time_limit()
         self.wrappers = class_names(env)
         self.seedable = not isinstance(convention, EnvPool | Simulator)
@@ -114,11 +138,13 @@ class Vector(Protocolled):
         if isinstance(convention, GymVector):
             self._look_inside(convention)
         self._raw: Any = None
+        self._gives_finals = False
         super().__init__(convention.driver({}, owned=False))
         counts = convention.counts
 
         def noting(result: Any) -> Any:
             self._raw = result[0]
+            self._gives_finals |= any(str(key).startswith("final_obs") for key in result[-1])
             return counts(result)._replace(restarted=None)  # To be reported, not refused.
 
         if not isinstance(convention, Simulator):  # Simulators reuse their buffers by design.
@@ -129,16 +155,22 @@ class Vector(Protocolled):
         stated = normalised_mode(convention.env.metadata.get("autoreset_mode"))
         self.declared_mode = stated or convention.autoreset
         self.real_mode = convention.autoreset = real_autoreset(base, convention)
-        self.wrappers = [*self.wrappers, *(name.split()[0] for name in convention.inner_names())]
+        self.wrappers = [*self.wrappers, *(name.split()[0] for name in convention.inner_names()[0])]
         self._spies = [Spy(base)]
-        if isinstance(base, gymnasium.vector.SyncVectorEnv):
+        if layers.is_gymnasium(base, "SyncVectorEnv"):
             self.limits = layers.time_limits(base.envs[0])
             self.declared_limit = next(iter(self.limits), None)
             base = base.envs[0].unwrapped
         self.from_a_library = type(base).__module__.partition(".")[0] in LIBRARIES
-        shaping = [name for name in self.wrappers if layers.shapes(name)]
+        names = layers.wrapper_names(convention.env) + convention.inner_names()[0]
+        shaping = [name.split()[0] for name in names if layers.shapes(name)]
         self.known_shaping = shaping[0] if shaping else None
         self.splits_lives = convention.layers.has_lives
+        self.seedable = not self.splits_lives and not any("Normalize" in n for n in self.wrappers)
+        if layers.is_gymnasium(convention.env.unwrapped, "SyncVectorEnv"):
+            self._repeats = layers.action_repeat(convention.env.unwrapped.envs[0]) or 1
+        elif any("Skip" in name or "Repeat" in name for name in self.wrappers):
+            self.declared_limit = None  # The skip's size lies in another process.
 
     def step(self) -> Row:
         for spy in self._spies:
@@ -149,12 +181,22 @@ class Vector(Protocolled):
         if isinstance(convention, AleVector):
             self.known_shaping = "reward_clipping=True, its default" if convention.clips else None
             self.splits_lives = convention.restarts_at_deaths
+        if isinstance(convention, GymVector) and convention.autoreset == "same_step":
+            self._finals_match += [
+                start == fingerprint(self._last.next_obs, env) for env, start in row.starts.items()
+            ]
+            floats = all(leaf.dtype.kind == "f" for leaf in tree_leaves(self._last.obs))
+            self.lost_finals = (
+                floats and self._finals_match[:10] == [True] * 10 and self._gives_finals
+            )
         inner = self._spies[0].take() if self._spies else row.inner_rewards
         lockstep = (
             self._raw is not None
             and getattr(convention, "batch_size", self.num_envs) == self.num_envs
         )
-        return row._replace(held=self._raw if lockstep else row.held, inner_rewards=inner)
+        return row._replace(
+            held=self._raw if lockstep else row.held, inner_rewards=inner, inner_steps=self._repeats
+        )
 
     def close(self) -> None:
         for spy in self._spies:
@@ -163,7 +205,7 @@ class Vector(Protocolled):
 
 def real_autoreset(base: Any, convention: GymVector) -> str:
     """The mode that the env's behaviour shows, or the declared one where it shows nothing."""
-    if isinstance(base, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv):
+    if any(layers.is_gymnasium(base, f"{kind}VectorEnv") for kind in ("Sync", "Async")):
         return convention.autoreset  # These follow their own attribute, whatever the metadata says.
     actions = sampler(batch_space(base.single_action_space, base.num_envs), 0)
     base.reset(seed=0)

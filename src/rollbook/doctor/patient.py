@@ -29,6 +29,7 @@ class Row(NamedTuple):
     inner_rewards: Any = None  # What the env underneath paid, where that can be seen.
     game_goes_on: Any = False  # Endings that did not end the game underneath.
     idle: Any = False
+    inner_steps: int = 1  # How many steps the env underneath took.
 
 
 class Patient(ABC):
@@ -42,6 +43,7 @@ class Patient(ABC):
     splits_lives = False
     has_raw_score = False  # Whether Rollbook can find the raw score, whatever the wrappers do.
     seedable = True
+    lost_finals = False  # Whether final observations turn out to be the next episode's first.
     from_a_library = False
     as_designed = False  # Whether shaping and lives are Rollbook's own doing.
 
@@ -52,6 +54,11 @@ class Patient(ABC):
     @abstractmethod
     def step(self) -> Row:
         """Take random actions, drawn from the last seed, and restart whatever ends."""
+
+    def opening(self, seed: int) -> list[bytes] | None:
+        """The first observation under this seed, and what a few steps give. None if unknowable."""
+        first = fingerprint(self.reset(seed))
+        return [first, *(fingerprint(self.step()[:2]) for _ in range(5))]
 
     def close(self) -> None:  # noqa: B027 - Most have nothing to undo.
         """Leave the env as it was found."""
@@ -69,6 +76,7 @@ class Notes:
     steps: int = 0
     endings: list[Ending] = field(default_factory=list)
     longest: int = 0
+    repeats: int = 1  # The most inner steps in one step.
     starts: dict[int, list[bytes]] = field(default_factory=dict)
     lives_lost: int = 0
     changed_reward: tuple[float, float] | None = None  # (paid underneath, handed over)
@@ -79,7 +87,7 @@ class Notes:
     plain_start: bool = True  # Whether the first observation looks fixed by design.
 
 
-def fingerprint(obs: Any, env: int | slice = slice(None)) -> bytes:
+def fingerprint(obs: Any, env: Any = ...) -> bytes:
     return b"".join(to_host(leaf)[env].tobytes() for leaf in tree_leaves(obs))
 
 
@@ -91,12 +99,16 @@ def sampler(space: gymnasium.Space[Any], seed: int) -> gymnasium.Space[Any]:
 def examine(patient: Patient, steps: int | None) -> Notes:
     notes = Notes()
     if patient.seedable:
-        first, again, other = (_opening(patient, seed) for seed in (1, 1, 1001))
-        notes.repeats_under_one_seed = first == again
-        notes.varies_with_the_seed = first[0] != other[0]
+        first, again, other = (patient.opening(seed) for seed in (1, 1, 1001))
+        if first and again and other:
+            notes.repeats_under_one_seed = first == again
+            notes.varies_with_the_seed = first[0] != other[0]
     obs = patient.reset(1)
+    _note_values(notes, Row(obs, 0.0, False, False, {}))
     leaves = [to_host(leaf).astype(float) for leaf in tree_leaves(obs)]
-    notes.plain_start = all(np.allclose(leaf, leaf.round(3), rtol=0, atol=1e-6) for leaf in leaves)
+    notes.plain_start = all(
+        np.allclose(leaf, leaf.round(3), rtol=0, atol=1e-6, equal_nan=True) for leaf in leaves
+    )
     notes.starts = {env: [fingerprint(obs, env)] for env in range(patient.num_envs)}
     limit = max([patient.declared_limit or 0, *patient.limits])
     steps = steps or min(MAX_STEPS, max(USUAL_STEPS, 2 * limit + 10))
@@ -105,9 +117,12 @@ def examine(patient: Patient, steps: int | None) -> Notes:
     while notes.steps < steps and time.monotonic() < deadline:
         row = patient.step()
         deadline = min(deadline, time.monotonic() + MAX_SECONDS)  # From after any compilation.
-        notes.reuses_buffer |= held is not None and fingerprint(held) != held_print
+        notes.reuses_buffer |= patient.lost_finals or (
+            held is not None and fingerprint(held) != held_print
+        )
         held, held_print = row.held, fingerprint(row.held)
         _note_values(notes, row)
+        notes.repeats = max(notes.repeats, row.inner_steps)
         played = ~np.broadcast_to(row.idle, lengths.shape)
         lengths += played
         notes.steps, notes.longest = notes.steps + 1, max(notes.longest, int(lengths.max()))
@@ -119,10 +134,6 @@ def examine(patient: Patient, steps: int | None) -> Notes:
         for env, start in row.starts.items():
             notes.starts[env].append(start)
     return notes
-
-
-def _opening(patient: Patient, seed: int) -> list[bytes]:
-    return [fingerprint(patient.reset(seed)), *(fingerprint(patient.step().held) for _ in range(5))]
 
 
 def _note_values(notes: Notes, row: Row) -> None:

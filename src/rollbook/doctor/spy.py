@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rollbook.doctor.patient import fingerprint
 from rollbook.envs.old_gym import five_values
 from rollbook.episodes.devices import to_host
 
@@ -14,17 +15,28 @@ class Spy:
         self._own = {name: vars(base).get(name) for name in ("step", "reset")}
         self._step, self._reset = base.step, base.reset
         self.paid: Any = 0.0
-        self.resets = 0
+        self.steps = self.resets = 0
+        self.shown: list[Any] = []
         base.step, base.reset = self.step, self.reset
 
     def step(self, *arguments: Any, **options: Any) -> Any:
         result = self._step(*arguments, **options)
+        self.steps += 1
+        self._note(result[:2])
         self.paid = self.paid + to_host(five_values(result)[1]).astype(float).squeeze()
         return result
 
     def reset(self, *arguments: Any, **options: Any) -> Any:
         self.resets += 1
-        return self._reset(*arguments, **options)
+        result = self._reset(*arguments, **options)
+        self._note(
+            result[0] if isinstance(result, tuple) and isinstance(result[-1], dict) else result
+        )
+        return result
+
+    def _note(self, values: Any) -> None:
+        if len(self.shown) < 50:
+            self.shown.append(fingerprint(values))
 
     def take(self) -> Any:
         """What has been paid since the last call."""

@@ -35,11 +35,7 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
         keywords = {"env_name": name, "config_overrides": dict(recipe.env_kwargs)}
     if name not in known:
         raise unknown("env", recipe.env, (f"{family}/{each}" for each in known))
-    try:
-        env = checked_call(make, **keywords)
-    except (TypeError, KeyError) as error:
-        raise InputError(f"cannot make {recipe.env} with {recipe.env_kwargs}: {error}") from None
-    return from_env(env, recipe, num_envs)
+    return from_env(checked_call(make, **keywords), recipe, num_envs)
 
 
 def from_env(env: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
@@ -55,7 +51,7 @@ def from_env(env: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
     own_repeat = math.prod(repeats) if repeats else None
     repeat = recipe.repeat(own_repeat, default=config.get("action_repeat", 1))
     dynamics = BraxDynamics(env)
-    dynamics.reward = "shaped" if any(map(layers.shapes, names)) else "seen" if names else "raw"
+    dynamics.reward = layers.reward_under(names)
     return FunctionalEnvs(dynamics, num_envs, recipe.columns, limit, repeat)
 
 

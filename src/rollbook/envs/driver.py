@@ -19,6 +19,7 @@ class VectorDriver(HostEnvs):
     def __init__(self, convention: Convention, columns: Mapping[str, Column], *, owned: bool):
         self.convention = convention
         self.env = convention.env
+        self.originals = [self.env]
         self.num_envs = convention.num_envs
         self.observation_space = convention.observation_space
         self.action_space = convention.action_space

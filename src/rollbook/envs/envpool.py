@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from rollbook.envs import layers
 from rollbook.envs.atari_signal import AtariSignal
 from rollbook.envs.conventions import Counts
+from rollbook.envs.gym_vector import ending_info
 from rollbook.envs.pools import Pool, PoolDriver
 from rollbook.envs.protocol import Envs
 from rollbook.envs.recipe import Recipe, agreed
+from rollbook.envs.scoring import BatchScorer
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
 
@@ -73,9 +76,15 @@ class EnvPool(Pool):
         self._limit: int = config["max_episode_steps"]
         self._fresh = True
         self._done = np.zeros(self.num_envs, bool)
-        self.marks_idle = self._splits_lives or self.batch_size < self.num_envs
-        shaped = not self._atari and any(map(layers.shapes, layers.wrapper_names(env)))
-        self.reward = "shaped" if shaped else "raw" if self._atari or env is base else "seen"
+        own = layers.Layers.of(layers.wrapper_names(env))
+        in_sync = self.batch_size == self.num_envs
+        self._scorer = (
+            BatchScorer.of([own] * self.num_envs) if in_sync and not self._atari else None
+        )
+        self.marks_idle = self._splits_lives or not in_sync or self._scorer is not None
+        self.reward = own.reward if self._scorer else "shaped" if own.distorted else "seen"
+        if self._atari or env is base:
+            self.reward = "raw"
 
     @property
     def compiles(self) -> bool:
@@ -95,6 +104,11 @@ class EnvPool(Pool):
             idle |= self._done[info["env_id"]]
             self._done[info["env_id"]] = terminated | truncated
             terminated = terminated & (info["terminated"] != 0)
+        if self._scorer:
+            ending = partial(ending_info, info)
+            score, _ = self._scorer.read(
+                score * ~idle, terminated | truncated, truncated, ending, None
+            )
         score = info["reward"] if self._atari else score
         return Counts(score, terminated, truncated, self.env_ids(info), idle)
 
@@ -110,7 +124,8 @@ class EnvPool(Pool):
         if self._splits_lives and result is not None:
             # There, a reset goes on with the game unless it is over.
             restarted[result[1]["env_id"]] = result[1]["elapsed_step"] == 0
-        return restarted, None
+        # A vector recorder wipes every env's total at any reset.
+        return restarted, ~restarted if self._scorer else None
 
     def begun_before(self, result: Any) -> Array:
         info = result[-1]

@@ -8,11 +8,11 @@ from gymnasium.envs.registration import load_env_creator
 
 from rollbook.envs import layers
 from rollbook.envs.old_gym import OldGym
-from rollbook.envs.recipe import Recipe, check_arguments
+from rollbook.envs.recipe import Recipe, check_arguments, failed
 from rollbook.envs.scoring import RecordScorer, Scorer, Tap, TapScorer
 from rollbook.envs.serial import SerialEnvs
 from rollbook.episodes.scores import Reward
-from rollbook.errors import InputError, unknown
+from rollbook.errors import InputError, RollbookError, unknown
 
 MAX_SERIAL_ENVS = 16_384
 
@@ -33,17 +33,23 @@ def make_registered(recipe: Recipe) -> gymnasium.Env[Any, Any]:
         if name in gymnasium.registry:
             raise InputError(f"cannot make {name}: {error}") from None
         raise unknown("env", name, gymnasium.registry) from None
+    except RollbookError:
+        raise
+    except Exception as error:
+        raise failed(f"cannot make {name}", error) from error
 
 
 def serial_envs(bases: Iterable[Any], recipe: Recipe, *, ours: bool, owned: bool) -> SerialEnvs:
     """`ours` says that no user's wrapper lies inside the bases, so their reward is the raw one."""
     envs: list[gymnasium.Env[Any, Any]] = []
-    scorers: list[Scorer] = []
+    scorers: list[Scorer | None] = []
+    each: list[layers.Layers] = []
     for base in bases:
-        inner = layers.Layers.of(layers.wrapper_names(base))
         env = base if ours else OldGym(base)
         own_limit = layers.time_limit(env)
-        scorer: Scorer | None = RecordScorer(inner) if inner.uses_record else None
+        scorer: Scorer | None
+        scorer, inner = RecordScorer.of(base)
+        each.append(inner)
         if recipe.wrappers:
             tap = Tap(env, scorer)
             env = recipe.wrap(tap)
@@ -53,13 +59,10 @@ def serial_envs(bases: Iterable[Any], recipe: Recipe, *, ours: bool, owned: bool
         if limit is not None and own_limit is None:
             env = gymnasium.wrappers.TimeLimit(env, limit)
         envs.append(env)
-        scorers += [scorer] if scorer else []
-    repeats = (
-        vars(layer).get("num_repeats") for layer in layers.walk(env) if hasattr(layer, "__dict__")
-    )
-    own_repeat = next(filter(None, repeats), None)
+        scorers.append(scorer)
+    own_repeat = layers.action_repeat(env)
     repeat = recipe.repeat(own_repeat)
-    reward: Reward = "raw" if ours and inner.reward == "seen" else inner.reward
+    reward: Reward = "raw" if ours and inner.reward == "seen" else layers.weakest(each)
     return SerialEnvs(
         envs, scorers, reward, recipe.columns, 1 if own_repeat else repeat, owned=owned
     )

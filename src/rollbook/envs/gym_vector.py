@@ -44,20 +44,21 @@ class GymVector(Convention):
         ):
             # There, the vector recorder loses steps.
             outer = [name for name in outer if not layers.is_recorder(name)]
-        self.layers = layers.Layers.of(outer + self.inner_names())
-        self.reward = self.layers.reward
+        self.each = [layers.Layers.of(outer + names) for names in self.inner_names()]
+        self.layers, self.reward = self.each[0], layers.weakest(self.each)
         self._vector_record = self.layers.uses_record and any(map(layers.is_recorder, outer))
-        self._scorer = BatchScorer(self.layers, self.num_envs) if self.layers.uses_record else None
+        self.each *= self.num_envs // len(self.each)
+        self._scorer = BatchScorer.of(self.each)
         self.marks_idle = self._scorer is not None
         self._done = np.zeros(self.num_envs, bool)
         self._between_lives = np.zeros(self.num_envs, bool)
 
-    def inner_names(self) -> list[str]:
-        if isinstance(self._base, gymnasium.vector.SyncVectorEnv):
-            return layers.wrapper_names(self._base.envs[0])
-        if isinstance(self._base, gymnasium.vector.AsyncVectorEnv):
-            return layers.names_in(self._base.call("__str__")[0])
-        return []
+    def inner_names(self) -> list[list[str]]:
+        if layers.is_gymnasium(self._base, "SyncVectorEnv"):
+            return [layers.wrapper_names(env) for env in self._base.envs]
+        if layers.is_gymnasium(self._base, "AsyncVectorEnv"):
+            return layers.names_in(self._base.call("__str__"))
+        return [[]]
 
     def counts(self, result: Any) -> Counts:
         _, rewards, terminated, truncated, info = result
@@ -67,7 +68,8 @@ class GymVector(Convention):
         idle = self._done if self.autoreset == "next_step" else np.zeros(self.num_envs, bool)
         self._done = done = (terminated | truncated) & ~idle
         played = np.where(idle, 0, rewards)
-        score, over = self._scorer.read(played, done, truncated, partial(_ending_info, info))
+        lives = info.get("lives") if isinstance(info, Mapping) else None
+        score, over = self._scorer.read(played, done, truncated, partial(ending_info, info), lives)
         self._between_lives = done & ~over
         return Counts(score, terminated & over, over, idle=idle if idle.any() else None)
 
@@ -91,16 +93,16 @@ class GymVector(Convention):
         return restarted, ~mask if self._vector_record else None
 
     def mid_episode(self) -> Array:
-        if self.layers.has_limit:
+        if all(each.has_limit for each in self.each):
             return np.array(self._base.call("get_wrapper_attr", "_elapsed_steps"), bool)
         steps = getattr(self._base, "steps", None)
         known = steps is not None and np.shape(steps) == (self.num_envs,)
         return to_host(steps) != 0 if known else np.ones(self.num_envs, bool)
 
     def time_limit(self) -> int | None:
-        if isinstance(self._base, gymnasium.vector.SyncVectorEnv):
+        if layers.is_gymnasium(self._base, "SyncVectorEnv"):
             return layers.time_limit(self._base.envs[0])
-        if self.layers.has_limit:
+        if all(each.has_limit for each in self.each):
             return int(self._base.call("get_wrapper_attr", "_max_episode_steps")[0])
         return getattr(self._base, "max_episode_steps", None)
 
@@ -115,7 +117,7 @@ class GymVector(Convention):
 
     def _final_info(self, info: Any, ended: Array) -> Any:
         if isinstance(info, Sequence):
-            return [_ending_info(info, env) if end else info[env] for env, end in enumerate(ended)]
+            return [ending_info(info, env) if end else info[env] for env, end in enumerate(ended)]
         finals = info.get("final_info")
         if finals is None:
             return info
@@ -146,12 +148,13 @@ def _of_env(info: Mapping[str, Any], env: int) -> dict[str, Any]:
     return own
 
 
-def _ending_info(info: Any, env: int) -> dict[str, Any]:
+def ending_info(info: Any, env: int) -> dict[str, Any]:
     """The info of the step that ended this env's episode, plus a vector recorder's entry."""
     own = info[env] if isinstance(info, Sequence) else _of_env(info, env)
     if own.get("final_info") is None:
         return dict(own)
-    return {**own["final_info"], **({"episode": own["episode"]} if "episode" in own else {})}
+    records = {key: item for key, item in own.items() if isinstance(item, Mapping)}
+    return {**records, **own["final_info"]}
 
 
 def _batched(infos: list[Any]) -> dict[str, Any]:

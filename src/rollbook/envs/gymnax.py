@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnax.environments.environment import Environment
 
 from rollbook.envs.functional import SCORE, Dynamics, FunctionalEnvs, Moved
-from rollbook.envs.layers import shapes
+from rollbook.envs.layers import reward_under
 from rollbook.envs.recipe import Recipe
 from rollbook.errors import InputError, unknown
 
@@ -41,7 +41,7 @@ def from_env(source: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
     while not isinstance(env, Environment):
         names.append(type(env).__name__)
         env = env._env
-    dynamics.reward = "shaped" if any(map(shapes, names)) else "seen" if names else "raw"
+    dynamics.reward = reward_under(names)
     return FunctionalEnvs(dynamics, num_envs, recipe.columns, repeat=recipe.repeat(None))
 
 

@@ -8,7 +8,7 @@ from rollbook.envs.ale import AleVector
 from rollbook.envs.conventions import Convention
 from rollbook.envs.envpool import EnvPool
 from rollbook.envs.gym_vector import GymVector
-from rollbook.envs.layers import comes_from, walk
+from rollbook.envs.layers import comes_from, is_gymnasium, walk
 from rollbook.envs.sb3 import VecEnv
 from rollbook.envs.simulator import COUNTER, Simulator
 from rollbook.episodes.devices import is_torch
@@ -37,6 +37,6 @@ def vector_convention(env: Any) -> Convention | None:
             return Simulator(env, layer)
         if comes_from(layer, "envpool"):
             return EnvPool(env, layer)
-        if isinstance(layer, gymnasium.vector.VectorEnv):
+        if is_gymnasium(layer, "VectorEnv") and not is_gymnasium(layer, "VectorWrapper"):
             return AleVector(env, layer) if comes_from(layer, "ale_py") else GymVector(env)
     return None

@@ -1,9 +1,12 @@
-"""What a stack of Gymnasium wrappers does to scores and endings. It is only ever looked at."""
+"""What a stack of wrappers does to scores and endings. It is only ever looked at."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import gymnasium
 
 from rollbook.episodes.scores import Reward
 
@@ -11,18 +14,27 @@ RECORDERS = {"Monitor", "VecMonitor", "RecordEpisodeStatistics", "RecordEpisodeS
 # Envs in other processes are known only by their wrappers' names, so names decide everywhere.
 _SHAPING = re.compile("Reward|AtariWrapper")
 _LIVES = re.compile("Life|Lives")
+# The very classes that are known to leave rewards and endings alone. Any other might not.
 _NEUTRAL = re.compile(
-    "Observation|Action(?!Repeat)|OrderEnforcing|PassiveEnvChecker|RecordVideo|FrameStack|Render"
-    "|DictInfoToList|TimeLimit|OldGym|VecTransposeImage|VecCheckNan|VecVideoRecorder|VecExtractDictObs"
+    "(Transform|Filter|Flatten|Gr[ae]y[sS]cale|Resize|Reshape|Rescale|Dtype|Normalize|FrameStack)"
+    "Observation|(Clip|Rescale|Transform)Action|OrderEnforcing|PassiveEnvChecker|RecordVideo"
+    "|FrameStack|DictInfoToList|TimeLimit|OldGym|Vec(TransposeImage|CheckNan|FrameStack)"
 )
+_LIBRARIES = ("brax", "mujoco_playground", "pettingzoo", "rollbook")
 
 
 def walk(env: Any) -> Iterator[Any]:
-    """The env and everything that it wraps, outermost first."""
-    while env is not None:
-        yield env
-        own = getattr(env, "__dict__", {})
-        env = own.get("venv", own.get("env"))
+    """The env and every env that it wraps, outermost first."""
+    yield env
+    own = getattr(env, "__dict__", {})
+    inner = own.get("venv", own.get("env"))
+    # An env's `env` may be any helper of its own, such as a physics engine.
+    if hasattr(inner, "step") and (comes_from(inner, *_LIBRARIES) or _has_spaces(inner)):
+        yield from walk(inner)
+
+
+def _has_spaces(env: Any) -> bool:
+    return any(hasattr(env, name) for name in ("observation_space", "num_envs", "action_size"))
 
 
 def comes_from(env: Any, *packages: str) -> bool:
@@ -30,19 +42,36 @@ def comes_from(env: Any, *packages: str) -> bool:
     return any(kind.__module__.partition(".")[0] in packages for kind in env.__class__.__mro__)
 
 
+def is_gymnasium(env: Any, name: str) -> bool:
+    """`isinstance` by name, since 0.29 has two sets of vector classes."""
+    return any(
+        k.__name__ == name and k.__module__.startswith("gymnasium.") for k in env.__class__.__mro__
+    )
+
+
 def wrapper_names(env: Any) -> list[str]:
     """Outermost first. A subclass is named with its bases, as in `Bonus RewardWrapper Wrapper`."""
     *wrappers, _ = walk(env)
-    names = []
-    for wrapper in wrappers:
-        name = " ".join(kind.__name__ for kind in wrapper.__class__.__mro__)
-        names.append(name + " Life" * bool(vars(wrapper).get("terminal_on_life_loss")))
-    return names
+    return [
+        _with_bases(each.__class__) + " Life" * bool(vars(each).get("terminal_on_life_loss"))
+        for each in wrappers
+    ]
 
 
-def names_in(description: str) -> list[str]:
-    """The wrappers' names in `str(env)`, which reads `<Outer<Inner<Env instance>>>`."""
-    return re.findall(r"<(\w+)(?=<)", description)
+def names_in(descriptions: Sequence[str]) -> list[list[str]]:
+    """`wrapper_names` of envs in other processes, from `str(env)`: `<Outer<Inner<Env>>>`."""
+    known: dict[str, str] = {}
+    kinds: list[type] = [gymnasium.Wrapper]
+    for kind in kinds:
+        known[kind.__name__] = _with_bases(kind)
+        kinds += type.__subclasses__(kind)
+    # The innermost env prints as `<Env instance>` or as `<Env<id>>`.
+    chains = (re.findall(r"<(\w+)(?=<)", text) for text in descriptions)
+    return [[known[name] for name in chain if name in known] for chain in chains]
+
+
+def _with_bases(kind: type) -> str:
+    return " ".join(base.__name__ for base in kind.__mro__)
 
 
 def is_recorder(name: str) -> bool:
@@ -61,6 +90,11 @@ def splits_lives(name: str) -> bool:
     return bool(_LIVES.search(name))
 
 
+def reward_under(names: Sequence[str]) -> Reward:
+    """For a library with no recorder."""
+    return "shaped" if any(map(shapes, names)) else "seen" if names else "raw"
+
+
 @dataclass(frozen=True)
 class Layers:
     """How to score an env, given its wrappers."""
@@ -72,28 +106,34 @@ class Layers:
     distorted: bool  # Whether the reward as seen is known not to be the score.
 
     @classmethod
-    def of(cls, names: list[str]) -> "Layers":
+    def of(cls, names: list[str], *, within_reach: bool = False) -> "Layers":
+        """`within_reach` says that the recorder can be asked for its total in mid-episode."""
+
         def distort(names: list[str]) -> bool:
             return any(shapes(name) or splits_lives(name) for name in names)
 
         # An outer recorder overwrites an inner one's record.
         depth = next((i for i, name in enumerate(names) if is_recorder(name)), None)
         outside, inside = names[: depth or 0], names[depth or 0 :]
+        uses_record = not all(_NEUTRAL.fullmatch(name.split()[0]) for name in outside)
         # A limit outside the recorder ends episodes that the recorder never reports.
-        uses_record = not any(map(is_limit, outside)) and (
-            distort(outside) or not all(map(_NEUTRAL.search, outside))
-        )
+        if any(map(is_limit, outside)) and distort(outside) and not within_reach:
+            uses_record = False
         shaped = distort(inside if uses_record else names)
         reward: Reward = "shaped" if shaped else "record" if uses_record else "seen"
         has_lives, has_limit = any(map(splits_lives, names)), any(map(is_limit, names))
         return cls(reward, uses_record, has_lives, has_limit, distort(names))
 
 
+def weakest(each: Sequence[Layers]) -> Reward:
+    """What can be said of the scores of all these envs."""
+    order: list[Reward] = ["shaped", "record", "seen"]
+    return min((layers.reward for layers in each), key=order.index)
+
+
 def time_limits(env: Any) -> list[int]:
     """Outermost first. `spec` shows only that one."""
-    return [
-        n for layer in walk(env) if (n := getattr(layer, "__dict__", {}).get("_max_episode_steps"))
-    ]
+    return _settings(env, "_max_episode_steps")
 
 
 def time_limit(env: Any) -> int | None:
@@ -101,7 +141,21 @@ def time_limit(env: Any) -> int | None:
     return min(time_limits(env), default=None)
 
 
+def action_repeat(env: Any) -> int | None:
+    """The repeat of the env's wrappers. A physics engine's own substeps are not one."""
+    *wrappers, _ = walk(env)
+    names = ("num_repeats", "_skip", "frame_skip")
+    repeats = [
+        vars(wrapper)[name] for wrapper in wrappers for name in names if name in vars(wrapper)
+    ]
+    return math.prod(repeats) if math.prod(repeats) > 1 else None
+
+
 def elapsed_steps(env: Any) -> int | None:
     """The env's own count of steps since its reset, if it keeps one."""
-    counts = (getattr(layer, "__dict__", {}).get("_elapsed_steps") for layer in walk(env))
-    return next((count for count in counts if count is not None), None)
+    return next(iter(_settings(env, "_elapsed_steps")), None)
+
+
+def _settings(env: Any, name: str) -> list[Any]:
+    values = (getattr(layer, "__dict__", {}).get(name) for layer in walk(env))
+    return [value for value in values if value is not None]

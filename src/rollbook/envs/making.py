@@ -87,6 +87,8 @@ def built(recipe: Recipe) -> tuple[Any, Callable[[], Any] | None]:
         function = resolve(source) if isinstance(source, str) else source
         make = functools.partial(checked_call, function, **recipe.env_kwargs)
         env = make()
+        if env is None:
+            raise InputError("the function that makes the env returned None")
         # A function may hand back the one simulator, which is then not Rollbook's to close.
         return _untracked(env), None if proxies_in(env) else make
     recipe.refuse("the env is already built", "env_kwargs")

@@ -21,6 +21,16 @@ def five_values(result: Any) -> Any:
     return obs, reward, bool(done) and not timed_out, timed_out, info or {}
 
 
+def final_values(result: Any) -> Any:
+    """The ending step's own observation and info, which 0.29's `AutoResetWrapper` sets aside."""
+    info = result[4]
+    return (
+        (info["final_observation"], *result[1:4], info["final_info"])
+        if "final_info" in info
+        else result
+    )
+
+
 class OldGym(gymnasium.Env[Any, Any]):
     """Gives any single env Gymnasium's manner. One that has it already passes through."""
 
@@ -31,11 +41,12 @@ class OldGym(gymnasium.Env[Any, Any]):
         self.env = env
         self.observation_space = as_gymnasium_space(env.observation_space)
         self.action_space = as_gymnasium_space(env.action_space)
-        *_, innermost = walk(env)
-        parameters = inspect.signature(innermost.reset).parameters
-        self._takes_seed = "seed" in parameters or any(
-            each.kind is each.VAR_KEYWORD for each in parameters.values()
+        # Wrappers pass any keyword on, so the first layer that names its own decides.
+        signatures = (inspect.signature(layer.reset).parameters for layer in walk(env))
+        named = (
+            each for each in signatures if all(p.kind is not p.VAR_KEYWORD for p in each.values())
         )
+        self._takes_seed = "seed" in next(named, ["seed"])
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if self._takes_seed:
@@ -48,7 +59,7 @@ class OldGym(gymnasium.Env[Any, Any]):
         return result if with_info else (result, {})
 
     def step(self, action: Any) -> Any:
-        return five_values(self.env.step(action))
+        return final_values(five_values(self.env.step(action)))
 
     def render(self) -> Any:
         return self.env.render()

@@ -1,6 +1,7 @@
 """The one step protocol, between env adapters and collectors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -46,6 +47,7 @@ class Envs(ABC):
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     reward: Reward
+    originals: Sequence[Any] = ()  # The live env objects that stepping changes.
 
     def close(self) -> None:  # noqa: B027 - Most have nothing to free.
         """Free whatever Rollbook itself built."""
@@ -62,7 +64,10 @@ class HostEnvs(Envs):
 
     @abstractmethod
     def step(self, actions: Any, active: Array | None = None) -> Step:
-        """Rows of envs that are not `active` mean nothing, so those envs need not be stepped."""
+        """With `active`, the envs are playing to their games' ends, and will then be reset.
+
+        Rows of envs that are not active mean nothing, so those need not be stepped.
+        """
 
 
 class CompiledEnvs(Envs):

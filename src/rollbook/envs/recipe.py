@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rollbook.envs.references import resolve
 from rollbook.episodes.columns import Column
-from rollbook.errors import InputError, unknown
+from rollbook.errors import InputError, RollbookError, unknown
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,18 @@ def agreed(setting: str, wanted: int | None, own: int | None, phrase: str) -> in
 
 def checked_call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     check_arguments(function, *args, **keywords)
-    return function(*args, **keywords)
+    try:
+        return function(*args, **keywords)
+    except RollbookError:
+        raise
+    except Exception as error:
+        raise failed("cannot make the env", error) from error
+
+
+def failed(what: str, error: Exception) -> InputError:
+    """An env's own error in one line, with the place where it arose."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return InputError(f"{what}: {error!r} at {Path(place.filename).name}:{place.lineno}")
 
 
 def check_arguments(function: Callable[..., Any], *args: Any, **keywords: Any) -> None:

@@ -34,18 +34,20 @@ class VecEnv(Convention):
         self._normaliser = wrappers[depths[-1]] if depths else None
         recorded_above = depths and any(map(layers.is_recorder, names[: depths[-1]]))
         names = names[depths[-1] + 1 :] if depths else names
+        inner: list[list[str]] = [[]] * self.num_envs
         if hasattr(self._base, "envs"):
-            names += layers.wrapper_names(self._base.envs[0])
+            inner = [layers.wrapper_names(each) for each in self._base.envs]
         elif hasattr(self._base, "remotes"):
-            names += layers.names_in(self._base.env_method("__str__", indices=0)[0])
+            inner = layers.names_in(self._base.env_method("__str__"))
         # A VecMonitor above the normaliser overwrites every record with a normalised total.
-        self._layers = layers.Layers.of(
-            [n for n in names if not (recorded_above and layers.is_recorder(n))]
-        )
-        self.reward = self._layers.reward
-        self._scorer = (
-            BatchScorer(self._layers, self.num_envs) if self._layers.uses_record else None
-        )
+        each = [
+            layers.Layers.of(
+                [n for n in names + own if not (recorded_above and layers.is_recorder(n))]
+            )
+            for own in inner
+        ]
+        self._limited = all(own.has_limit for own in each)
+        self.reward, self._scorer = layers.weakest(each), BatchScorer.of(each)
 
     def counts(self, result: Any) -> Counts:
         _, rewards, terminated, truncated, infos = _five_values(result)
@@ -53,8 +55,9 @@ class VecEnv(Convention):
             rewards = self._normaliser.get_original_reward()
         if self._scorer is None:
             return Counts(rewards, terminated, truncated)
+        lives = [info.get("lives") for info in infos] if "lives" in infos[0] else None
         score, over = self._scorer.read(
-            rewards, terminated | truncated, truncated, infos.__getitem__
+            rewards, terminated | truncated, truncated, infos.__getitem__, lives
         )
         return Counts(score, terminated & over, over)
 
@@ -71,12 +74,12 @@ class VecEnv(Convention):
         return None, None
 
     def mid_episode(self) -> Array:
-        if not self._layers.has_limit:
+        if not self._limited:
             return super().mid_episode()
         return np.array(self._base.env_method("get_wrapper_attr", "_elapsed_steps"), bool)
 
     def time_limit(self) -> int | None:
-        if not self._layers.has_limit:
+        if not self._limited:
             return None
         return int(self._base.env_method("get_wrapper_attr", "_max_episode_steps", indices=0)[0])
 

@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
 
-from rollbook.envs.layers import Layers
+from rollbook.envs.layers import Layers, is_recorder, walk, wrapper_names
 from rollbook.episodes.table import Array
 
 
@@ -20,29 +20,57 @@ class Scorer(Protocol):
         """Forget the game in progress."""
 
 
-def _lost_a_life(layers: Layers, truncated: bool, info: Mapping[str, Any]) -> bool:
-    """For an ending that the env underneath did not make."""
-    return not truncated and (layers.has_lives or bool(info.get("lives")))
+class _Lives:
+    """Tells a lost life from other endings that the env underneath did not make."""
+
+    def __init__(self, layers: Layers):
+        self._named, self._before = layers.has_lives, None
+
+    def lost(self, truncated: bool, info: Mapping[str, Any]) -> bool:
+        """To be asked at every step."""
+        before, lives = self._before, info.get("lives")
+        self._before = lives
+        fell = before is not None and lives is not None and 0 < lives < before
+        return not truncated and (self._named or fell)
 
 
 class RecordScorer:
-    """Takes the whole score, at the game's end, from an inner recorder's `info["episode"]`."""
+    """Takes the whole score, at the game's end, from an inner recorder's entry in the info."""
 
-    def __init__(self, layers: Layers):
-        self._layers = layers
+    def __init__(self, layers: Layers, recorder: Any = None):
+        self._layers, self._lives, self._recorder = layers, _Lives(layers), recorder
         self._seen = 0.0
 
+    @classmethod
+    def of(cls, env: Any) -> "tuple[RecordScorer | None, Layers]":
+        """For a single env in this process: a scorer if it needs one, and its layers."""
+        names = wrapper_names(env)
+        layers = Layers.of(names, within_reach=True)
+        recorders = (
+            layer for layer, name in zip(walk(env), names, strict=False) if is_recorder(name)
+        )
+        return cls(layers, next(recorders)) if layers.uses_record else None, layers
+
     def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
+        if not self._layers.uses_record:
+            return reward, done
         self._seen += float(reward)
+        lost_a_life = self._lives.lost(truncated, info)
         if not done:
             return 0.0, False
-        record = info.get("episode")
-        if record is None and _lost_a_life(self._layers, truncated, info):
+        # A recorder can be given any key to write under.
+        entries = (info.get("episode"), *info.values())
+        record = next(
+            (e for e in entries if isinstance(e, Mapping) and "r" in e and "l" in e), None
+        )
+        if record is None and lost_a_life:
             return 0.0, False
         seen, self._seen = self._seen, 0.0
         if record is not None:
-            total = record["r"]
-            return float(total.item() if hasattr(total, "item") else total), True
+            return float(np.sum(record["r"])), True
+        if self._recorder is not None:  # A wrapper outside it has ended the episode.
+            own = vars(self._recorder)
+            return float(np.sum(own.get("episode_returns", own.get("rewards")), dtype=float)), True
         if not self._layers.distorted:
             return seen, True
         warnings.warn(
@@ -59,21 +87,29 @@ class RecordScorer:
 class BatchScorer:
     """A `RecordScorer` for each env of a vector env."""
 
-    def __init__(self, layers: Layers, num_envs: int):
-        self._scorers = [RecordScorer(layers) for _ in range(num_envs)]
+    def __init__(self, each: Sequence[Layers]):
+        self._scorers = [RecordScorer(layers) for layers in each]
+
+    @classmethod
+    def of(cls, each: Sequence[Layers]) -> "BatchScorer | None":
+        return cls(each) if any(layers.uses_record for layers in each) else None
 
     def read(
-        self, rewards: Array, done: Array, truncated: Array, info_of: Callable[[int], Any]
+        self,
+        rewards: Array,
+        done: Array,
+        truncated: Array,
+        info_of: Callable[[int], Any],
+        lives: Any,
     ) -> tuple[Array, Array]:
         """(score, game over). `info_of` is asked only about envs that are done."""
+        scores, over = [], []
         steps = zip(self._scorers, rewards.tolist(), done.tolist(), truncated.tolist(), strict=True)
-        scores, over = zip(
-            *(
-                scorer.read(reward, ended, timed_out, info_of(env) if ended else None)
-                for env, (scorer, reward, ended, timed_out) in enumerate(steps)
-            ),
-            strict=True,
-        )
+        for env, (scorer, reward, ended, timed_out) in enumerate(steps):
+            info = info_of(env) if ended else {} if lives is None else {"lives": lives[env]}
+            score, game_over = scorer.read(reward, ended, timed_out, info)
+            scores.append(score)
+            over.append(game_over)
         return np.array(scores), np.array(over)
 
     def restart(self, mask: Array) -> None:
@@ -104,19 +140,21 @@ class Tap(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._score, self._over = self._score + score, over
         return result
 
-    def take(self) -> tuple[float, bool]:
+    def take(self, done: bool, truncated: bool) -> tuple[float, bool]:
+        if self._below and done and truncated and not self._over:  # A limit above has ended it.
+            self._score += self._below.read(0.0, True, True, {})[0]
         score, self._score = self._score, 0.0
         return score, self._over
 
 
 class TapScorer:
     def __init__(self, tap: Tap, layers: Layers):
-        self._tap = tap
-        self._layers = layers
+        self._tap, self._lives = tap, _Lives(layers)
 
     def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
-        score, over = self._tap.take()
-        return score, done and (over or not _lost_a_life(self._layers, truncated, info))
+        score, over = self._tap.take(done, truncated)
+        lost_a_life = self._lives.lost(truncated, info)
+        return score, done and (over or not lost_a_life)
 
     def restart(self) -> None:
         """The tap sees resets for itself."""

@@ -24,19 +24,19 @@ class SerialEnvs(HostEnvs):
     def __init__(
         self,
         envs: Sequence[gymnasium.Env[Any, Any]],
-        scorers: Sequence[Scorer],
+        scorers: Sequence[Scorer | None],
         reward: Reward,
         columns: Mapping[str, Column],
         action_repeat: int = 1,
         *,
         owned: bool = True,
     ):
-        self.envs = envs
+        self.envs = self.originals = envs
         self.num_envs = len(envs)
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self.reward = reward
-        self._scorers = scorers
+        self._scorers = scorers if any(scorers) else ()
         self._columns = columns
         self._repeat = action_repeat
         self._owned = owned
@@ -46,7 +46,7 @@ class SerialEnvs(HostEnvs):
         self._masks: list[Any] | None = None
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
-        for scorer in self._scorers:
+        for scorer in filter(None, self._scorers):
             scorer.restart()
         starts = [env.reset(seed=seed + index) for index, env in enumerate(self.envs)]
         later = seed + self.num_envs
@@ -80,11 +80,18 @@ class SerialEnvs(HostEnvs):
                 terminations[index], truncations[index] = bool(terminated), bool(truncated)
                 # The reset may write into the same array.
                 finals[index] = obs.copy() if isinstance(obs, np.ndarray) else copy.deepcopy(obs)
-                obs, info = env.reset(seed=next(self._seeds) if over else None)
+                # A finished env waits for its seed, as lives wrappers swallow a second reset.
+                if active is None or not over:
+                    obs, info = env.reset(seed=next(self._seeds) if over else None)
             observations[index] = obs
             if masks:
-                masks[index] = info["action_mask"]
-        next_obs = batch = self._stack(observations)
+                masks[index] = info.get("action_mask", masks[index])
+        try:
+            next_obs = batch = self._stack(observations)
+        except (ValueError, KeyError, TypeError):
+            for obs in observations:
+                check_shapes("the env's observation", obs, self.observation_space, ())
+            raise
         if finals:
             next_obs = self._stack([finals.get(i, obs) for i, obs in enumerate(observations)])
         flags = terminations, truncations, scores, game_overs
@@ -104,8 +111,8 @@ class SerialEnvs(HostEnvs):
             obs, reward, terminated, truncated, info = self.envs[index].step(action)
             earned = reward = _number(reward)
             over = done = bool(terminated or truncated)
-            if self._scorers:
-                earned, over = self._scorers[index].read(reward, done, truncated, info)
+            if self._scorers and (scorer := self._scorers[index]):
+                earned, over = scorer.read(reward, done, truncated, info)
             total, score = total + reward, score + earned
             view = StepView(obs, action, reward, terminated, truncated, info)
             for name, column in self._columns.items():

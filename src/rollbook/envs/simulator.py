@@ -82,6 +82,7 @@ class SimulatorDriver(HostEnvs):
         self._torch = sys.modules["torch"]
         self._convention, self._columns, self._owned = convention, columns, owned
         self.env, base = convention.env, convention.base
+        self.originals = [self.env]
         self.num_envs, self.reward = convention.num_envs, convention.reward
         self._device = getattr(base, COUNTER).device
         # Buffers that a trainer made in inference mode can only be written in it.

@@ -1,12 +1,13 @@
 """Tracking proxies for single and vector envs in Gymnasium's manner."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 
 from rollbook.envs.conventions import Convention
 from rollbook.envs.layers import elapsed_steps
-from rollbook.envs.old_gym import five_values
+from rollbook.envs.old_gym import final_values, five_values
 from rollbook.envs.proxy import Proxy
 from rollbook.envs.scoring import Scorer
 from rollbook.envs.simulator import COUNTER
@@ -14,15 +15,16 @@ from rollbook.episodes.columns import StepView
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 
+DEAD = "an env was stepped after its end with no reset; those steps are excluded as partial"
 _FLAGS = np.array([False]), np.array([True])
 
 
 class TrackedEnv(Proxy):
-    __slots__ = ("_scorer", "_state")
+    __slots__ = ("_resetting", "_scorer", "_state")
 
     def __init__(self, env: Any, tracker: Tracker, scorer: Scorer | None):
         super().__init__(env, tracker)
-        self._scorer = scorer
+        self._scorer, self._resetting = scorer, False
         self._state = "unseen"  # Then "playing", "between lives" or "over".
 
     def reset(self, *args: Any, **options: Any) -> Any:
@@ -31,23 +33,28 @@ class TrackedEnv(Proxy):
             self._tracker.reset()
             if self._scorer:
                 self._scorer.restart()
-        self._state = "playing"
+        self._state, self._resetting = "playing", False
         return result
 
     def step(self, action: Any, *args: Any, **options: Any) -> Any:
         if self._state != "playing":
             self._step_without_reset()
-        result = self._inner.step(action, *args, **options)
-        obs, reward, terminated, truncated, info = five_values(result)
+        try:
+            result = self._inner.step(action, *args, **options)
+        except BaseException:
+            self._tracker.mark_partial()  # The step may have happened, unseen.
+            raise
+        obs, reward, terminated, truncated, info = final_values(five_values(result))
         view = None
         if self._tracker.columns:
             view = StepView(obs, action, reward, terminated, truncated, info)
         over = done = bool(terminated or truncated)
-        if self._scorer:
+        if self._scorer and not self._resetting:
             reward, over = self._scorer.read(reward, done, truncated, info)
+        self._resetting = done and self._tracker.autoreset == "next_step"
         score = np.array([reward]) if isinstance(reward, float | int) else reward
         self._tracker.step(score, _FLAGS[over and bool(terminated)], _FLAGS[over], view)
-        if done:
+        if done and self._tracker.autoreset == "disabled":
             self._state = "over" if over else "between lives"
         return result
 
@@ -55,6 +62,8 @@ class TrackedEnv(Proxy):
         """Fine if the env has reset itself. Otherwise this is a dead env or an unseen start."""
         if self._state != "between lives" and elapsed_steps(self._inner) != 0:
             self._tracker.mark_partial()
+            if self._state == "over":
+                warnings.warn(DEAD, stacklevel=3)
         self._state = "playing"
 
     def _set_aside(self) -> Any:
@@ -87,7 +96,12 @@ class TrackedVector(Proxy):
     def step(self, actions: Any, *args: Any, **options: Any) -> Any:
         if not self._started or self._dead is not None:
             self._before_step()
-        return self._note_step(self._inner.step(actions, *args, **options), actions)
+        try:
+            result = self._inner.step(actions, *args, **options)
+        except BaseException:
+            self._tracker.mark_partial()  # Some envs may have taken the step, unseen.
+            raise
+        return self._note_step(result, actions)
 
     def reset_async(self, *args: Any, **options: Any) -> Any:
         self._mask = self._convention.reset_mask(args, options)
@@ -119,6 +133,7 @@ class TrackedVector(Proxy):
                 self._tracker.mark_partial(self._convention.mid_episode())
         elif self._dead is not None:
             self._tracker.mark_partial(self._dead)
+            warnings.warn(DEAD, stacklevel=3)
         self._started, self._dead = True, None
 
     def _note_step(self, result: Any, actions: Any) -> Any:

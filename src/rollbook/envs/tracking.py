@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollbook.envs.kinds import compiled_adapter, vector_convention
-from rollbook.envs.layers import Layers, comes_from, wrapper_names
+from rollbook.envs.layers import comes_from, wrapper_names
 from rollbook.envs.pettingzoo import TrackedTeam, team_columns
 from rollbook.envs.pools import Pool
 from rollbook.envs.proxy import Proxy
@@ -34,6 +34,14 @@ def tracked(env: Any, make_tracker: MakeTracker, columns: ColumnSpecs | None) ->
         mode = "same_step" if convention.marks_idle else convention.autoreset
         tracker = make_tracker(convention.num_envs, mode, columns, lambda: convention.reward)
         return (TrackedPool if isinstance(convention, Pool) else TrackedVector)(convention, tracker)
-    layers = Layers.of(wrapper_names(env))
-    tracker = make_tracker(1, "disabled", columns, lambda: layers.reward)
-    return TrackedEnv(env, tracker, RecordScorer(layers) if layers.uses_record else None)
+    scorer, layers = RecordScorer.of(env)
+    # Gymnasium's own wrapper resets on the next step from 1.0 on, and within the step before that.
+    names = " ".join(wrapper_names(env)).split()
+    mode = (
+        "next_step"
+        if "Autoreset" in names
+        else "same_step"
+        if "AutoResetWrapper" in names
+        else "disabled"
+    )
+    return TrackedEnv(env, make_tracker(1, mode, columns, lambda: layers.reward), scorer)

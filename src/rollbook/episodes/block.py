@@ -97,6 +97,7 @@ class Block:
     def clear(self) -> None:
         self.first_ticks.clear()
         self.times.clear()
+        self.raw.clear()
         self.positions = self.idle = None
 
 

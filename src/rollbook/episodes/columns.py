@@ -148,8 +148,15 @@ _FOLDS: dict[str, tuple[np.ufunc, float]] = {
 def _narrowed(values: Array) -> Array:
     """Python objects as numbers or flags if they all are, and otherwise as text."""
     items = [item.item() if isinstance(item, np.generic) else item for item in values.tolist()]
+    # An integer past 64 bits, such as a seed, stays exact as text.
+    items = [str(i) if isinstance(i, int) and not -(2**63) <= i < 2**63 else i for i in items]
     if all(isinstance(item, int | float) for item in items):
         return np.array(items)
     if all(isinstance(item, int | float | AgentTotals | None) for item in items):
         return np.array(items, object)
-    return np.array([None if item is None else str(item) for item in items], object)
+    return np.array([None if item is None else encodable(item) for item in items], object)
+
+
+def encodable(value: object) -> str:
+    """Text that can be stored, even from a file name that was not valid UTF-8."""
+    return str(value).encode(errors="backslashreplace").decode()

@@ -189,9 +189,14 @@ class Tracker:
 
     def _settle(self) -> None:
         if len(self._block):
-            self._block.unpack_raw()
-            self._ledger.settle(self._block, self.clock.origin)
-            self._block.clear()
+            try:
+                self._block.unpack_raw()
+                self._ledger.settle(self._block, self.clock.origin)
+            except BaseException:
+                self._ledger.partial[:] = True  # Half-settled sums must never score.
+                raise
+            finally:
+                self._block.clear()
 
     def _announce(self) -> None:
         # Outside the lock, since the listener may wait for a thread that needs it.

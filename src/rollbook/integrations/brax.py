@@ -34,16 +34,15 @@ def hooks(
         names = layers.wrapper_names(env)
         if doubled := REPLACED.intersection(" ".join(names).split()):
             raise InputError(
-                f"the env is already wrapped in {', '.join(sorted(doubled))}, and train() would wrap "
-                "it again, which halves episodes and scores; use envs.get_environment, not envs.create"
+                f"the env is already wrapped in {', '.join(sorted(doubled))}, and wrapping it "
+                "again halves episodes and scores; use envs.get_environment, not envs.create"
             )
         wrapped = wrap_env_fn(env, **options)
         if opened:  # The trainers wrap the training env first, and then the one for evaluation.
             return wrapped
         limits = {name: options[name] for name in ("episode_length", "action_repeat")}
         opened.append(as_run(run, {"env": type(env.unwrapped).__name__, **limits}))
-        reward: Reward = "shaped" if any(map(layers.shapes, names)) else "seen" if names else "raw"
-        return _Recorder(wrapped, opened[0], reward)
+        return _Recorder(wrapped, opened[0], layers.reward_under(names))
 
     def progress(steps: int, metrics: Mapping[str, Any]) -> None:
         opened[0].log(dict(numbers_in(metrics, "brax/")))
@@ -71,7 +70,7 @@ class _Recorder(Wrapper):  # type: ignore[misc]
         # One array costs one transfer. Each call needs the last one's result, which orders them.
         device = jnp.full_like(state.done, jax.lax.axis_index(DEVICE_AXIS))
         row = jnp.stack([state.reward, state.done, state.info["truncation"], started, device])
-        started = io_callback(self._count, jax.ShapeDtypeStruct(started.shape, bool), row)
+        started = io_callback(self._count, started, row)
         return state.replace(info={**state.info, STARTED: started})
 
     def _count(self, row: Any) -> Any:

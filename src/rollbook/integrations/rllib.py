@@ -68,9 +68,10 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self._scorers: list[RecordScorer] = []
         self._teams = env_runner.config.is_multi_agent
         if not self._teams and isinstance(env, gymnasium.vector.VectorEnv):
-            layers = GymVector(env).layers
-            self._reward = layers.reward
-            self._scorers = [RecordScorer(layers) for _ in range(count * layers.uses_record)]
+            convention = GymVector(env)
+            self._reward = convention.reward
+            if any(layers.uses_record for layers in convention.each):
+                self._scorers = [RecordScorer(layers) for layers in convention.each]
 
     def on_episode_start(self, *, env_index: int, **_: Any) -> None:
         self._starts[env_index] = not self._between_lives[env_index]
@@ -81,7 +82,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         # A team's rewards may reach an agent late, so its score is taken at the end.
         score, over = 0.0 if self._teams else episode.rewards.data[-1], episode.is_done
         if self._scorers:
-            done, info = over, episode.get_infos(-1) if over else None
+            done, info = over, episode.get_infos(-1)
             score, over = self._scorers[env_index].read(score, done, episode.is_truncated, info)
             self._between_lives[env_index] = done and not over
         self._steps[env_index].append(
@@ -118,10 +119,14 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self._training: Streams | None = None
         self._received: dict[str, int] = {}
         self._runners: dict[int, str] = {}
+        self._evaluations: list[tuple[Episodes, str]] = []
+        self._sampled = 0
 
     def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **_: Any) -> None:
         self._count_training(algorithm.config, result.get("env_runners", {}).pop(KEY, []))
         result.get("evaluation", {}).get("env_runners", {}).pop(KEY, None)
+        self._sampled = _sampled(algorithm)
+        self._record_evaluations()
         self.run.log(dict(numbers_in(result.get("learners", {}), "learners/")))
         result["rollbook"] = self.run.end_iteration().to_dict()
 
@@ -129,14 +134,9 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self,
         *,
         algorithm: Any,
-        metrics_logger: Any,
         evaluation_metrics: Mapping[str, Any],
         **_: Any,
     ) -> None:
-        # An evaluation comes before its iteration's result, but belongs after that one's steps.
-        self._count_training(
-            algorithm.config, metrics_logger.peek(("env_runners", KEY), default=[])
-        )
         parcels = self._new(evaluation_metrics.get("env_runners", {}).get(KEY, []))
         if not parcels:
             return
@@ -147,7 +147,17 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         played = streams.tracker.drain()
         whole = Episodes(played.rows, played.excluded.where(reason="invalid").rows)
         mode = "stochastic" if config.explore else "deterministic"
-        self.run.add_evaluation(whole.with_context(shaped=parcels[0].reward == "shaped"), mode)
+        self._evaluations.append((whole.with_context(shaped=parcels[0].reward == "shaped"), mode))
+        # Within `train`, an evaluation comes before the steps that it follows have been counted.
+        if _sampled(algorithm) == self._sampled:
+            self._record_evaluations()
+
+    def on_checkpoint_loaded(self, *, algorithm: Any, **_: Any) -> None:
+        self._sampled = _sampled(algorithm)
+
+    def _record_evaluations(self) -> None:
+        while self._evaluations:
+            self.run.add_evaluation(*self._evaluations.pop(0))
 
     def _new(self, found: Any) -> list[Parcel]:
         """Each parcel once, in the order of sending. RLlib unwraps a list of one."""
@@ -176,6 +186,10 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
                 self._runners[parcel.worker] = parcel.runner
                 self._received[parcel.runner] = parcel.number + 1
             _feed(self._training, parcels)
+
+
+def _sampled(algorithm: Any) -> int:
+    return int(algorithm.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0))
 
 
 def _width(runners: int, parcel: Parcel) -> int:

@@ -20,7 +20,7 @@ FREE = -1
 
 
 def recorded(collector: Any, run: Run) -> Any:
-    """The same collector. Each batch that it yields is counted, and ends an iteration of the run."""
+    """The same collector. Each batch that it yields is counted, and ends an iteration."""
     if getattr(collector, "replay_buffer", None) is not None:
         raise InputError("a collector that fills a replay buffer itself yields no batches to count")
     return _Collector(collector, _Counter(collector, run))
@@ -79,7 +79,7 @@ class _Counter:
         return batch
 
     def _seat(self, lanes: list[int], first_ids: Array, fresh: Array) -> dict[int, int]:
-        """Lanes by env: the env that their trajectory is in, or else a free one, at best their own."""
+        """Lanes by env: the env that their trajectory is in, or a free one, at best their own."""
         env_of = {trajectory: env for env, trajectory in enumerate(self._open.tolist())}
         seats = {env_of[first_ids[lane]]: lane for lane in lanes if not fresh[lane]}
         free = dict.fromkeys(np.flatnonzero(self._open == FREE).tolist())

@@ -94,7 +94,7 @@ class Collector:
         while ends_left.any():
             if played >= cap:
                 raise too_long(played)
-            rows = min(self._player.finishing_rows, cap)
+            rows = min(self._player.finishing_rows, cap - played)
             trace = self._player.play(actor, self._rng, rows, ends_left, self._samples)
             over = _ends(trace.steps)
             present = over.cumsum(axis=0) - over < ends_left

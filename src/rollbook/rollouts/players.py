@@ -98,8 +98,12 @@ class HostPlayer(Player):
             actions, state = actor.sample(obs, state, self._starts, mask, noise)
             if not self._checked:
                 check_shapes("the policy's action", actions, envs.action_space, (envs.num_envs,))
-                self._checked = True
             step = envs.step(actor.to_env(actions), active)
+            if not self._checked:
+                check_shapes(
+                    "the env's observation", step.obs, envs.observation_space, (envs.num_envs,)
+                )
+                self._checked = True
             if actor.stateful:
                 self._starts = next_starts(self._starts, step)
             played.append(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,6 +59,15 @@ class RunFolder:
             lock.release()
             raise
         return lock
+
+    def discard(self) -> None:
+        """Remove a closed run that holds nothing. Other people's files stay."""
+        for folder in (self.tensorboard, self.checkpoints, *(self.path / name for name in TABLES)):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in (self.manifest, self.path / ".lock"):
+            file.unlink(missing_ok=True)
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         with replacing(self.manifest) as file:

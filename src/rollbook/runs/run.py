@@ -2,15 +2,17 @@
 
 import atexit
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
+from rollbook.envs.normalisers import frozen_like, normalisers_in
 from rollbook.envs.proxy import proxies_in
 from rollbook.envs.tracking import tracked
 from rollbook.episodes.clock import Clock
-from rollbook.episodes.columns import ColumnSpecs
+from rollbook.episodes.columns import ColumnSpecs, encodable, parse_columns
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
@@ -18,6 +20,7 @@ from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
+from rollbook.runs import interrupts
 from rollbook.runs.blocks import BlockFeed, as_block
 from rollbook.runs.fold import fold
 from rollbook.runs.folder import PathLike, RunFolder
@@ -54,6 +57,7 @@ class Run:
         self.closed = False
         self._blocks: BlockFeed | None = None
         self._counts_vector_steps = False
+        self._normalisers: list[Any] = []
         self._pid = os.getpid()
         self._clock = Clock()
         self._manifest = new_manifest(self._clock.id, config)
@@ -68,7 +72,8 @@ class Run:
         about = About(self.path, self._manifest["started"], self._manifest["config"])
         self._intake = Intake(self._clock, attempt)
         self._recorder = Recorder(self._intake, journal, outputs, about, attempt)
-        atexit.register(self.close)
+        self._release_signals = interrupts.guard()
+        atexit.register(self._close_at_exit)
 
     @property
     def step(self) -> int:
@@ -87,7 +92,9 @@ class Run:
             raise InputError(
                 "this env is already tracked by this run; its episodes would count twice"
             )
-        return cast(Env, tracked(env, self._add_tracker, columns))
+        proxy = tracked(env, self._add_tracker, columns)
+        self._normalisers += normalisers_in(env)
+        return cast(Env, proxy)
 
     def tracker(
         self,
@@ -112,7 +119,7 @@ class Run:
     ) -> None:
         """Count one [time, env] block of a compiled loop. Each block follows on from the last.
 
-        In place of rewards and flags it takes stacked results of `raw_step`, which need no `autoreset`.
+        It also takes the stacked results of `raw_step`, which need no `autoreset`.
         """
         self._check_open()
         block = as_block(rewards, terminated, truncated)
@@ -124,6 +131,12 @@ class Run:
         self._blocks = self._blocks or BlockFeed(
             self.tracker(block.rewards.shape[1], autoreset, columns)
         )
+        first = self._blocks.tracker
+        if autoreset != first.autoreset or parse_columns(columns).keys() not in (
+            {}.keys(),
+            first.columns.keys(),
+        ):
+            raise InputError("record() must keep the autoreset and the columns of its first block")
         self._blocks.feed(block, info)
 
     def add_scalar(
@@ -144,7 +157,7 @@ class Run:
     def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
         """As in TensorBoard's `SummaryWriter`, at the current step."""
         self._check_open()
-        self._intake.add_text(str(tag), str(text_string))
+        self._intake.add_text(encodable(tag), encodable(text_string))
 
     def log(self, scalars: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers, by default at the current step. A value of None is not recorded."""
@@ -152,7 +165,7 @@ class Run:
         tags, values = [], []
         for tag, value in scalars.items():
             if value is not None:
-                tags.append(str(tag))
+                tags.append(tag if type(tag) is str and tag.isascii() else encodable(tag))
                 values.append(value if type(value) is float else _number(tag, value))
         if step is not None and not (0 <= step < 2**63 and step == int(step)):
             raise InputError(f"step must be a whole number from 0, not {step!r}")
@@ -175,6 +188,11 @@ class Run:
     ) -> Episodes:
         """`rollbook.evaluate`, recorded in `evaluations/` at the current step, as `mode`."""
         self._check_open()
+        if self._normalisers and callable(make := env) and not hasattr(env, "step"):
+
+            def env(**keywords: Any) -> Any:
+                return frozen_like(make(**keywords), self._normalisers[0])
+
         episodes = evaluate(policy, env, **options)
         return self.add_evaluation(
             episodes, mode or action_mode(policy, options.get("deterministic"))
@@ -196,7 +214,7 @@ class Run:
         if self.closed or os.getpid() != self._pid:
             return
         self.closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         try:
             for tracker in self._intake.trackers:
                 tracker.reset()
@@ -204,6 +222,7 @@ class Run:
             fold(self.folder, self._manifest | {"status": status, "versions": package_versions()})
         finally:
             self._lock.release()
+            self._release_signals()
         for tracker in self._intake.trackers if self.step else ():
             for name in tracker.unseen_columns():
                 source = tracker.columns[name].source
@@ -215,10 +234,11 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        if kind is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
-        else:
-            self.close("failed" if issubclass(kind, Exception) else "interrupted")
+        self.close(_status_after(error))
+
+    def _close_at_exit(self) -> None:
+        # Python notes the exception that ended a script. In a prompt, it notes every one.
+        self.close(_status_after(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {'closed' if self.closed else 'open'} at step {self.step:,}>"
@@ -248,6 +268,12 @@ class Run:
         if self.closed:
             return "the run is closed"
         return "another process opened it; track the vector env, not the envs inside its workers"
+
+
+def _status_after(error: object) -> str:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "failed" if isinstance(error, Exception) else "interrupted"
 
 
 def _number(tag: str, value: Any) -> float:

@@ -81,7 +81,7 @@ class _Table:
 def _cells(values: Any) -> list[Any]:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     items: list[Any] = values.tolist() if hasattr(values, "tolist") else values
-    if getattr(values, "dtype", object) != object:
+    if hasattr(values, "dtype") and values.dtype.kind != "O":
         return items
     risky = ("=", "+", "-", "@", "\t", "\r")
     return [

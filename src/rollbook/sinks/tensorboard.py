@@ -121,7 +121,7 @@ def _text_record(text: Text, started: float) -> bytes:
     value = event.summary.value.add(tag=f"{text.tag}/text_summary")
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = DT_STRING
-    value.tensor.string_val.append(text.text.encode(errors="replace"))
+    value.tensor.string_val.append(text.text.encode())
     return bytes(event.SerializeToString())
 
 

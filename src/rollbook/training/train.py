@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from rollbook.algorithms.learner import Learner
+from rollbook.envs.layers import walk
 from rollbook.envs.making import is_ready, open_envs
+from rollbook.envs.normalisers import normalisers_in
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.envs.recipe import Recipe
 from rollbook.episodes.columns import keyed_by_name
@@ -21,6 +23,7 @@ from rollbook.errors import InputError, require, unknown
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.collector import Collector, player_for, refuse_team
 from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
+from rollbook.runs import interrupts
 from rollbook.runs.folder import RunFolder
 from rollbook.runs.reading import RunData, read
 from rollbook.runs.run import Run
@@ -94,7 +97,12 @@ def train(
         state = _first_state(learner, settings, envs, init_rng)
         actor = learner.policy(state)
         _check_size(settings, envs, actor)
+        _check_wrappers(envs)
         if evaluator:
+            if _bases(envs) & _bases(evaluator.envs):
+                raise InputError(
+                    "evaluation would run in the training env; make a new env each time"
+                )
             actor.program.check_fits(evaluator.envs.observation_space, evaluator.envs.action_space)
         player = player_for(envs, actor)
         partial = player.reset(
@@ -105,12 +113,15 @@ def train(
         stored = stored_config(algorithm, env, settings)
         name = re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", stored["env"])
         title = f"{algorithm} on {name}"
+        stack.callback(interrupts.exit_on_sigterm())
         run = Run(
             settings.out or _new_folder(algorithm, name, settings.seed),
             stored,
             tensorboard=settings.tensorboard,
             sinks=[*sinks, *[TerminalSink(title, settings.steps)] * settings.progress],
         )
+        # Some faults of an env show only at its first step.
+        stack.callback(lambda: None if run.step else run.folder.discard())
         with run:
             tracker = run.tracker(
                 envs.num_envs, columns=keyed_by_name(recipe.columns), reward=envs.reward
@@ -154,8 +165,6 @@ def _evaluator(
         why_not = "eval_episodes is 0"
     elif eval_env is None and is_ready(recipe.env):
         why_not = "evaluating in the ready env would disturb training; pass eval_env"
-    elif eval_env is recipe.env and is_ready(eval_env):
-        raise InputError("eval_env is the training env; evaluating in it would disturb training")
     if why_not:
         for name in ("eval_every", "target_return"):
             if (value := getattr(settings, name)) is not None and (
@@ -172,6 +181,18 @@ def _evaluator(
         )
     envs = open_envs(recipe, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
     return Evaluator(stack.enter_context(closing(envs)), recipe.columns, settings.step_cap)
+
+
+def _bases(envs: Envs) -> set[int]:
+    return {id(layer) for env in envs.originals for layer in walk(env)}
+
+
+def _check_wrappers(envs: Envs) -> None:
+    for wrapper in (each for env in envs.originals[:1] for each in normalisers_in(env)):
+        raise InputError(
+            f"{type(wrapper).__name__} keeps statistics that evaluations and saved policies would "
+            "lack; remove it, and normalise_obs will do its job"
+        )
 
 
 def _check_size(settings: Settings, envs: Envs, policy: Policy) -> None:

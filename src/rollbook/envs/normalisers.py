@@ -1,0 +1,29 @@
+"""Observation normalisers that live in a user's wrappers."""
+
+import copy
+from typing import Any
+
+from rollbook.envs.layers import walk
+
+
+def normalisers_in(env: Any) -> list[Any]:
+    """The wrappers that keep running statistics, those of sub-envs in this process included."""
+    found = []
+    for layer in walk(env):
+        own = getattr(layer, "__dict__", {})
+        if "obs_rms" in own:
+            found.append(layer)
+        if isinstance(own.get("envs"), list):
+            found += [each for sub_env in own["envs"] for each in normalisers_in(sub_env)]
+    return found
+
+
+def frozen_like(env: Any, trained: Any) -> Any:
+    """A new env, given a frozen copy of the statistics that this wrapper has gathered."""
+    for wrapper in normalisers_in(env):
+        wrapper.obs_rms = copy.deepcopy(trained.obs_rms)
+        for moments in (
+            wrapper.obs_rms.values() if isinstance(wrapper.obs_rms, dict) else [wrapper.obs_rms]
+        ):
+            moments.update = lambda _: None
+    return env

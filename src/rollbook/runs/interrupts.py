@@ -1,0 +1,78 @@
+"""Holding Ctrl-C back while the books are being written.
+
+A signal handler's exception can land between any two bytecodes, and one that lands while a block
+is half settled would leave wrong rows. The counting code pays nothing for this guard: the handler
+looks at the stack, and if it finds that code there, it waits for it to return.
+"""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+GUARDED = {"rollbook.episodes.tracker", "rollbook.runs.intake", "rollbook.runs.recorder"}
+SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
+]
+
+
+class _Deferring:
+    def __init__(self, handler: Callable[[int, FrameType | None], Any]):
+        self.handler = handler
+        self.users = 0
+        self._waiting = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> Any:
+        outermost, caller = None, frame
+        while caller:
+            module = caller.f_globals.get("__name__")
+            if module in GUARDED or (module, caller.f_code.co_name) == (
+                "rollbook.runs.run",
+                "close",
+            ):
+                outermost = caller
+            caller = caller.f_back
+        if outermost is None or self._waiting:  # A second Ctrl-C is never held back.
+            return self.handler(number, frame)
+        before, self._waiting = sys.getprofile(), True
+
+        def on_return(returning: FrameType, event: str, _: Any) -> None:
+            if returning is outermost and event == "return":
+                sys.setprofile(before if callable(before) else None)
+                self._waiting = False
+                self.handler(number, returning.f_back)
+
+        return sys.setprofile(on_return)
+
+
+def guard() -> Callable[[], None]:
+    """Wrap the handlers that are in place. Returns the function that puts them back."""
+    guards = {}
+    for number in SIGNALS if _in_main_thread() else ():
+        handler = signal.getsignal(number)
+        if callable(handler):
+            guards[number] = handler if isinstance(handler, _Deferring) else _Deferring(handler)
+            guards[number].users += 1
+            signal.signal(number, guards[number])
+
+    def release() -> None:
+        for number, each in guards.items():
+            each.users -= 1
+            if not each.users and signal.getsignal(number) is each and _in_main_thread():
+                signal.signal(number, each.handler)
+
+    return release
+
+
+def exit_on_sigterm() -> Callable[[], Any]:
+    """Let SIGTERM unwind the program, unless it has a handler. Returns the undoing."""
+    if not _in_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        return lambda: None
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    return lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,8 +1,8 @@
 """Logging's share of a training run, ours or an outside trainer's.
 
-Two whole runs differ by more than the share itself, so it is sampled within one: the main thread's
-time in Rollbook's recording code, plus the CPU time of its writing thread, over the wall time from
-the first tracked step on. Brax's cost lies inside its compiled loop, so there two runs are compared.
+Two whole runs differ by more than the share itself, so it is sampled within one: the CPU time of
+the main thread in Rollbook's recording code and of its writing thread, over the wall time from the
+first tracked step on. Brax's cost lies inside its compiled loop, so there two runs are compared.
 """
 
 import os
@@ -59,8 +59,8 @@ def share(train, packages=RECORDING):
 
     def sample(_, frame):
         if clocks and clocks[0].now:
-            marks.append(time.perf_counter())
-            spent[0] += (marks[-1] - marks[-2:][0]) * is_recording(frame, packages)
+            marks.append((time.perf_counter(), time.thread_time()))
+            spent[0] += (marks[-1][1] - marks[-2:][0][1]) * is_recording(frame, packages)
 
     Recorder._try_flush, Intake.add_tracker = timed_flush, noted_tracker
     signal.signal(signal.SIGPROF, sample)
@@ -68,7 +68,7 @@ def share(train, packages=RECORDING):
     os.chdir(tempfile.mkdtemp())
     train()
     signal.setitimer(signal.ITIMER_PROF, 0)
-    seconds = marks[-1] - marks[0]
+    seconds = marks[-1][0] - marks[0][0]
     return {"rate": clocks[0].now / seconds, "logging %": 100 * spent[0] / seconds}
 
 

@@ -20,6 +20,25 @@ def merge_open(first: OpenCounts, second: OpenCounts) -> OpenCounts:
     return {**first, **later}
 
 
+def statistics(values: NDArray[np.float64], edges: NDArray[np.intp]) -> list[tuple[Any, ...]]:
+    """(count, mean, std, min, max) of the finite values between each pair of edges."""
+    counts = np.diff(edges)
+    filled = np.flatnonzero(counts)
+    found: list[tuple[Any, ...]] = [(0, None, None, None, None)] * len(counts)
+    if len(filled):
+        starts, sizes = edges[filled], counts[filled]
+        means = np.add.reduceat(values, starts) / sizes
+        squares = values - means.repeat(sizes)
+        squares *= squares
+        stds = np.sqrt(np.add.reduceat(squares, starts) / sizes)
+        ranges = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        for index, *row in zip(
+            *(a.tolist() for a in (filled, sizes, means, stds, *ranges)), strict=True
+        ):
+            found[index] = tuple(row)
+    return found
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """Count, mean, population deviation and range. With no episodes, all but `count` are None.
@@ -38,19 +57,6 @@ class Summary:
     early: bool = False
     shaped: bool = False
     open_counts: OpenCounts = field(default_factory=dict, compare=False)
-
-    @classmethod
-    def of(cls, values: NDArray[np.float64], **context: Any) -> Summary:
-        """Summarise finite values."""
-        count = len(values)
-        if not count:
-            return cls(**context)
-        mean = float(np.add.reduce(values)) / count
-        deviations = values - mean
-        deviations *= deviations
-        std = math.sqrt(float(np.add.reduce(deviations)) / count)
-        low, high = float(np.minimum.reduce(values)), float(np.maximum.reduce(values))
-        return cls(count, mean, std, low, high, **context)
 
     @property
     def open(self) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollbook.episodes.agents import AGENTS, agent_rows
-from rollbook.episodes.summary import OpenCounts, Summary, merge_open
+from rollbook.episodes.summary import OpenCounts, Summary, merge_open, statistics
 
 Array = NDArray[Any]
 Rows = dict[str, Array]
@@ -232,17 +232,25 @@ class Episodes:
         if not finite.all():
             invalid = np.sort(np.concatenate([invalid, steps[~finite]]))
             values, steps = values[finite], steps[finite]
-        edges = [0, *steps.searchsorted(cuts).tolist(), len(steps)]
-        invalid_edges = [0, *invalid.searchsorted(cuts).tolist(), len(invalid)]
+        edges = np.array([0, *steps.searchsorted(cuts).tolist(), len(steps)])
+        invalids = np.diff([0, *invalid.searchsorted(cuts).tolist(), len(invalid)]).tolist()
+        earlies = (edges[1:] <= steps.searchsorted(self.context.early_until)).tolist()
+        shaped = self.context.shaped and column == "episode_return"
         return [
-            Summary.of(
-                values[start:stop],
-                invalid=invalid_edges[index + 1] - invalid_edges[index],
-                early=stop > start and bool(steps[stop - 1] < self.context.early_until),
-                shaped=self.context.shaped and column == "episode_return",
-                open_counts=self.context.open_counts,
+            Summary(
+                count,
+                mean,
+                std,
+                low,
+                high,
+                bad,
+                early and count > 0,
+                shaped,
+                self.context.open_counts,
             )
-            for index, (start, stop) in enumerate(itertools.pairwise(edges))
+            for (count, mean, std, low, high), bad, early in zip(
+                statistics(values, edges), invalids, earlies, strict=True
+            )
         ]
 
     def __repr__(self) -> str:

@@ -42,11 +42,13 @@ def summary_values(prefix: str, summary: Summary) -> dict[str, float]:
 def logged_points(update: Update) -> Iterator[Point]:
     """One point per call of `log`, then the summaries of iterations and evaluations."""
     scalars = update.scalars
-    rows = zip(scalars.step, scalars.time, scalars.tag, scalars.value, strict=True)
-    for (step, time), group in itertools.groupby(rows, lambda row: row[:2]):
-        # A trainer's own curve under one of our tags would spoil ours, so it is moved.
-        values = {f"trainer/{tag}" if tag.startswith(_OURS) else tag: v for *_, tag, v in group}
-        yield Point(step, time, values)
+    # A trainer's own curve under one of our tags would spoil ours, so it is moved.
+    moved = {tag: f"trainer/{tag}" if tag.startswith(_OURS) else tag for tag in set(scalars.tag)}
+    tags, start = list(map(moved.__getitem__, scalars.tag)), 0
+    for (step, time), group in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):
+        stop = start + len(list(group))
+        yield Point(step, time, dict(zip(tags[start:stop], scalars.value[start:stop], strict=True)))
+        start = stop
     for each in update.iterations:
         if values := summary_values("iteration", each.summary):
             lengths = {"iteration/length_mean": each.lengths.mean} if each.lengths.mean else {}

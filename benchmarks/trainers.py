@@ -55,6 +55,9 @@ def share(train, packages=RECORDING):
 
     def noted_tracker(intake, *arguments):
         clocks.append(intake.clock)
+        # Only now, since a run holds back the handlers that it finds. SIGPROF would crash XLA.
+        signal.signal(signal.SIGALRM, sample)
+        signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
         return add_tracker(intake, *arguments)
 
     def sample(_, frame):
@@ -63,11 +66,9 @@ def share(train, packages=RECORDING):
             spent[0] += (marks[-1][1] - marks[-2:][0][1]) * is_recording(frame, packages)
 
     Recorder._try_flush, Intake.add_tracker = timed_flush, noted_tracker
-    signal.signal(signal.SIGPROF, sample)
-    signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
     os.chdir(tempfile.mkdtemp())
     train()
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    signal.setitimer(signal.ITIMER_REAL, 0)
     seconds = marks[-1][0] - marks[0][0]
     return {"rate": clocks[0].now / seconds, "logging %": 100 * spent[0] / seconds}
 

@@ -59,6 +59,7 @@ class Block:
         # For few envs, keeping a row's bytes costs half as much as three writes into arrays.
         self.raw: list[bytes] = []  # Rewards, terminated and truncated of the newest rows, in turn.
         self.raw_dtype: np.dtype[Any] | None = None
+        self._checked_dtype: np.dtype[Any] | None = None
         # These two exist only once a row has needed them.
         self.positions: Array | None = None  # Each cell's place in its row's batch, or ABSENT.
         self.idle: Lane | None = None
@@ -68,13 +69,14 @@ class Block:
 
     def put_plain(self, rewards: Array, terminated: Array, truncated: Array) -> None:
         """Write the next row, and let rows of its type take the quicker way from now on."""
-        self.unpack_raw()
-        row = len(self)
-        self.rewards.host[row] = checked("rewards", rewards, rewards.shape)
+        if rewards.dtype is not self._checked_dtype or self.raw:
+            self.unpack_raw()
+            self._checked_dtype = checked("rewards", rewards, rewards.shape).dtype
+            self.raw_dtype = rewards.dtype if len(rewards) <= MAX_RAW_WIDTH else None
+        row = len(self.times)
+        self.rewards.host[row] = rewards
         self.terminated.host[row] = terminated
         self.truncated.host[row] = truncated
-        if len(rewards) <= MAX_RAW_WIDTH:
-            self.raw_dtype = rewards.dtype
 
     def unpack_raw(self) -> None:
         if self.raw:

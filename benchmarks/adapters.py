@@ -1,7 +1,8 @@
 """Each adapter beside its env stepped bare, in microseconds per call of `step`.
 
 "track" rows step the env through `run.track`, with full logging. "play" rows step it through the
-adapter that `train`, `collect` and `evaluate` use.
+adapter that `train`, `collect` and `evaluate` use. Atari gets one thread: with two, its time
+varies by more than any adapter costs.
 """
 
 import sys
@@ -47,7 +48,7 @@ def envpool(name, **options):
 def ale():
     from ale_py.vector_env import AtariVectorEnv
 
-    return AtariVectorEnv("pong", 8, reward_clipping=False)
+    return AtariVectorEnv("pong", 8, reward_clipping=False, num_threads=1)
 
 
 def from_tests(name, *arguments):
@@ -91,7 +92,9 @@ def opened(name, num_envs):
     from rollbook.envs.making import open_envs
     from rollbook.envs.recipe import Recipe
 
-    return open_envs(Recipe(name), num_envs, num_envs)
+    return open_envs(
+        Recipe(name, {"num_threads": 1} if name.startswith("ALE") else {}), num_envs, num_envs
+    )
 
 
 def played(name):
@@ -156,7 +159,7 @@ HOSTED = {
     "gymnasium-native-8": partial(gym_vector, "vector_entry_point"),
     "envpool-8": partial(envpool, "CartPole-v1"),
     "envpool-async-4-of-8": partial(envpool, "CartPole-v1", batch_size=4),
-    "envpool-pong-8": partial(envpool, "Pong-v5"),
+    "envpool-pong-8": partial(envpool, "Pong-v5", num_threads=1),
     "ale-pong-8": ale,
     "torch-4096": partial(from_tests, "simulator", 4096, 1000, "rsl_rl", True),
     "pettingzoo-2": partial(from_tests, "team", [{"A": 1, "B": 2}] * 100),

@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rollbook.doctor.hosted import class_names
-from rollbook.doctor.patient import Patient, Row, fingerprint
+from rollbook.doctor.patient import Patient, Row, class_names, fingerprint
 from rollbook.envs import layers
 from rollbook.envs.functional import choose_rows
 

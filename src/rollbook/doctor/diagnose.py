@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from rollbook.doctor.findings import Finding, findings
-from rollbook.doctor.hosted import Protocolled, Single, TeamPatient, Vector
 from rollbook.doctor.patient import Patient, examine
+from rollbook.doctor.single import Single, TeamPatient
+from rollbook.doctor.vector import Protocolled, Vector
 from rollbook.envs import layers
 from rollbook.envs.gym_single import make_registered
 from rollbook.envs.kinds import compiled_adapter, vector_convention

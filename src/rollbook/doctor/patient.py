@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from rollbook.envs.layers import walk
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
 from rollbook.trees import tree_leaves
@@ -85,6 +86,15 @@ class Notes:
     repeats_under_one_seed: bool = True
     varies_with_the_seed: bool = True
     plain_start: bool = True  # Whether the first observation looks fixed by design.
+
+
+def class_names(env: Any) -> list[str]:
+    return [type(layer).__name__ for layer in walk(env)][:-1]
+
+
+def is_standard(base: Any) -> bool:
+    """A library's own env, whose fixed starts and lengths are by design."""
+    return type(base).__module__.partition(".")[0] in ("gymnasium", "ale_py", "pettingzoo")
 
 
 def fingerprint(obs: Any, env: Any = ...) -> bytes:

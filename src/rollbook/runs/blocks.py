@@ -1,10 +1,12 @@
 """Counting the [time, env] blocks of a loop that is compiled whole."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rollbook.envs.raw import RawStep
+from rollbook.episodes.columns import ColumnSpecs
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
@@ -22,15 +24,32 @@ def as_block(rewards: Any, terminated: Any, truncated: Any) -> RawStep:
 
 
 class BlockFeed:
-    """Carries over which envs paused on the last row of the block before."""
+    """Makes its tracker at the first block, whose width it takes."""
 
-    def __init__(self, tracker: Tracker):
-        self.tracker = tracker
-        self._paused = np.zeros((1, tracker.num_envs), bool)
+    def __init__(self, make_tracker: Callable[[int, str, ColumnSpecs | None], Tracker]):
+        self.tracker: Tracker | None = None
+        self._make_tracker = make_tracker
+        self._steps_per_count = 1
 
-    def feed(self, block: RawStep, info: Any) -> None:
-        idle = None
-        if block.pauses.shape[1:] == self._paused.shape[1:]:  # If not, the tracker says so.
-            idle = np.vstack([self._paused, block.pauses])
-        self.tracker.step_block(*block[:3], info, idle=None if idle is None else idle[:-1])
-        self._paused = self._paused if idle is None else idle[-1:]
+    def feed(self, block: RawStep, info: Any, autoreset: str, columns: ColumnSpecs | None) -> None:
+        shape = block.rewards.shape
+        if len(shape) != 2:
+            raise InputError(
+                f"record() takes [time, env] arrays, not shape {shape}; give it one iteration at a "
+                "time, or give vmapped seeds to rollbook.record_seeds"
+            )
+        if self.tracker is None:
+            self.tracker = self._make_tracker(shape[1], autoreset, columns)
+            self._form = shape[1], autoreset, set(columns or ())
+            self._paused = np.zeros((1, shape[1]), bool)  # On the last row of the block before.
+        if self._form != (shape[1], autoreset, set(columns or self._form[2])):
+            raise InputError("record() must keep its first block's envs, autoreset and columns")
+        paused = np.vstack([self._paused, block.pauses])
+        self.tracker.step_block(*block[:3], info, idle=paused[:-1])
+        self._paused = paused[-1:]
+
+    def on_the_clock(self, count: int) -> int:
+        """A script's own step. Once it plainly counts vector steps, it is scaled to env steps."""
+        if self.tracker and count * self.tracker.num_envs == self.tracker.clock.now:
+            self._steps_per_count = self.tracker.num_envs
+        return count * self._steps_per_count

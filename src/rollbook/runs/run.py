@@ -12,7 +12,7 @@ from rollbook.envs.normalisers import frozen_like, normalisers_in
 from rollbook.envs.proxy import proxies_in
 from rollbook.envs.tracking import tracked
 from rollbook.episodes.clock import Clock
-from rollbook.episodes.columns import ColumnSpecs, encodable, parse_columns
+from rollbook.episodes.columns import ColumnSpecs, encodable
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
@@ -55,8 +55,7 @@ class Run:
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.closed = False
-        self._blocks: BlockFeed | None = None
-        self._counts_vector_steps = False
+        self._blocks = BlockFeed(self.tracker)
         self._normalisers: list[Any] = []
         self._pid = os.getpid()
         self._clock = Clock()
@@ -123,21 +122,7 @@ class Run:
         """
         self._check_open()
         block = as_block(rewards, terminated, truncated)
-        if block.rewards.ndim != 2:
-            raise InputError(
-                f"record() takes [time, env] arrays, not shape {block.rewards.shape}; give it one "
-                "iteration at a time, or give vmapped seeds to rollbook.record_seeds"
-            )
-        self._blocks = self._blocks or BlockFeed(
-            self.tracker(block.rewards.shape[1], autoreset, columns)
-        )
-        first = self._blocks.tracker
-        if autoreset != first.autoreset or parse_columns(columns).keys() not in (
-            {}.keys(),
-            first.columns.keys(),
-        ):
-            raise InputError("record() must keep the autoreset and the columns of its first block")
-        self._blocks.feed(block, info)
+        self._blocks.feed(block, info, autoreset, columns)
 
     def add_scalar(
         self, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any
@@ -147,12 +132,10 @@ class Run:
         The script's step stands only where the clock cannot: with nothing tracked, or for values
         that a compiled loop reports after its block, unless it plainly counts vector steps.
         """
-        trackers = self._intake.trackers
-        after_the_fact = self._blocks is not None and len(trackers) == 1
-        if global_step is not None and after_the_fact:
-            self._counts_vector_steps |= global_step * trackers[0].num_envs == self.step
-            global_step = global_step * (trackers[0].num_envs if self._counts_vector_steps else 1)
-        self.log({tag: scalar_value}, global_step if after_the_fact or not trackers else None)
+        if global_step is not None and self._blocks.tracker is not None:
+            self.log({tag: scalar_value}, self._blocks.on_the_clock(global_step))
+        else:
+            self.log({tag: scalar_value}, None if self._intake.trackers else global_step)
 
     def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
         """As in TensorBoard's `SummaryWriter`, at the current step."""

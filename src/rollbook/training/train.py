@@ -12,9 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollbook.algorithms.learner import Learner
-from rollbook.envs.layers import walk
 from rollbook.envs.making import is_ready, open_envs
-from rollbook.envs.normalisers import normalisers_in
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.envs.recipe import Recipe
 from rollbook.episodes.columns import keyed_by_name
@@ -30,7 +28,7 @@ from rollbook.runs.run import Run
 from rollbook.settings import Settings
 from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.terminal import TerminalSink
-from rollbook.training import checkpoints
+from rollbook.training import checkpoints, checks
 from rollbook.training.configure import configure
 from rollbook.training.loop import Callback, Loop
 from rollbook.training.remembering import recipe_of, stored_config
@@ -38,7 +36,6 @@ from rollbook.training.remembering import recipe_of, stored_config
 ALGORITHMS = {"ppo": ("rollbook.algorithms.ppo", "PPO")}
 TRAINING_STREAM = 1
 NUM_ENVS = 8
-MAX_BATCH_VALUES = 2**32
 
 
 @dataclass
@@ -83,27 +80,20 @@ def train(
     recipe, sinks = recipe_of(env, settings), chosen_sinks(settings.sinks)
 
     with ExitStack() as stack:
-        envs = stack.enter_context(
-            closing(
-                open_envs(
-                    dataclasses.replace(recipe, for_training=True), settings.num_envs, NUM_ENVS
-                )
-            )
+        envs = open_envs(
+            dataclasses.replace(recipe, for_training=True), settings.num_envs, NUM_ENVS
         )
+        stack.callback(envs.close)
         refuse_team(envs)
         evaluator = _evaluator(recipe, eval_env, settings, stack)
         learner = _learner(algorithm, settings, envs)
         init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)
         state = _first_state(learner, settings, envs, init_rng)
         actor = learner.policy(state)
-        _check_size(settings, envs, actor)
-        _check_wrappers(envs)
+        checks.check_size(settings, envs, actor)
+        checks.check_wrappers(envs)
         if evaluator:
-            if _bases(envs) & _bases(evaluator.envs):
-                raise InputError(
-                    "evaluation would run in the training env; make a new env each time"
-                )
-            actor.program.check_fits(evaluator.envs.observation_space, evaluator.envs.action_space)
+            checks.check_evaluation_envs(envs, evaluator.envs, actor)
         player = player_for(envs, actor)
         partial = player.reset(
             actor, first_seed(settings.seed, TRAINING_STREAM), seed_each_episode=False
@@ -166,11 +156,7 @@ def _evaluator(
     elif eval_env is None and is_ready(recipe.env):
         why_not = "evaluating in the ready env would disturb training; pass eval_env"
     if why_not:
-        for name in ("eval_every", "target_return"):
-            if (value := getattr(settings, name)) is not None and (
-                value or name == "target_return"
-            ):
-                raise InputError(f"{name}={value} cannot take effect: {why_not}")
+        checks.check_nothing_needs_evaluation(settings, why_not)
         return None
     if eval_env is not None:
         own = is_ready(eval_env) or is_ready(recipe.env)
@@ -181,31 +167,6 @@ def _evaluator(
         )
     envs = open_envs(recipe, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
     return Evaluator(stack.enter_context(closing(envs)), recipe.columns, settings.step_cap)
-
-
-def _bases(envs: Envs) -> set[int]:
-    return {id(layer) for env in envs.originals for layer in walk(env)}
-
-
-def _check_wrappers(envs: Envs) -> None:
-    for wrapper in (each for env in envs.originals[:1] for each in normalisers_in(env)):
-        raise InputError(
-            f"{type(wrapper).__name__} keeps statistics that evaluations and saved policies would "
-            "lack; remove it, and normalise_obs will do its job"
-        )
-
-
-def _check_size(settings: Settings, envs: Envs, policy: Policy) -> None:
-    if settings.steps < envs.num_envs:
-        raise InputError(
-            f"steps={settings.steps} is less than one step of num_envs={envs.num_envs}"
-        )
-    width = max(policy.program.body.sizes)
-    if envs.num_envs * settings.rollout_steps * width > MAX_BATCH_VALUES:
-        raise InputError(
-            f"num_envs={envs.num_envs:,} times rollout_steps={settings.rollout_steps:,} times the "
-            f"widest layer ({width:,}) is past the limit of {MAX_BATCH_VALUES:,} values a batch"
-        )
 
 
 def _new_folder(algorithm: str, env: str, seed: int) -> Path:

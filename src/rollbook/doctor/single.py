@@ -1,0 +1,103 @@
+"""Single and multi-agent envs as patients."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from rollbook.doctor.patient import Patient, Row, class_names, fingerprint, is_standard, sampler
+from rollbook.doctor.spy import Spy
+from rollbook.envs import layers
+from rollbook.envs.batching import stacker
+from rollbook.envs.old_gym import OldGym
+from rollbook.envs.scoring import RecordScorer
+from rollbook.trees import tree_map
+
+
+class Single(Patient):
+    def __init__(self, env: Any):
+        *_, base = layers.walk(env)
+        self.wrappers = class_names(env)
+        self.limits = layers.time_limits(env)
+        spec = getattr(env, "spec", None)
+        self.declared_limit = getattr(spec, "max_episode_steps", None) or next(
+            iter(self.limits), None
+        )
+        self.has_raw_score = RecordScorer.of(env)[1].reward == "record"
+        self.from_a_library = is_standard(base)
+        self._env = OldGym(env)
+        self._stack = stacker(self._env.observation_space)
+        self._spy = Spy(base)
+        self._lives: Any = None
+
+    def reset(self, seed: int) -> Any:
+        self._actions = sampler(copy.deepcopy(self._env.action_space), seed)
+        return self._stack([self._env.reset(seed=seed)[0]])
+
+    def step(self) -> Row:
+        self._spy.take()
+        before = self._spy.steps
+        obs, reward, terminated, truncated, info = self._env.step(self._actions.sample())
+        inner_steps = self._spy.steps - before
+        paid, starts, goes_on = self._spy.take(), {}, False
+        held = tree_map(lambda leaf: np.asarray(leaf)[None], obs)
+        if terminated or truncated:
+            resets, lives = self._spy.resets, info.get("lives")
+            first, info = self._env.reset()
+            # Either the reset never reached the env, or the env came back from it a life short.
+            short = bool(lives) and info.get("lives") == lives < (self._lives or 0)
+            goes_on = self._spy.resets == resets or short
+            starts = {} if goes_on else {0: fingerprint(self._stack([first]))}
+        self._lives = info.get("lives")
+        return Row(
+            held,
+            np.reshape(reward, 1),
+            [terminated],
+            [truncated],
+            starts,
+            paid,
+            goes_on,
+            False,
+            inner_steps,
+        )
+
+    def opening(self, seed: int) -> list[bytes] | None:
+        """As seen underneath, since a normaliser gives other values each time by design."""
+        self._spy.shown, resets = [], self._spy.resets
+        self.reset(seed)
+        if self._spy.resets == resets:  # A lives wrapper has kept the game going.
+            return None
+        for _ in range(5):
+            self.step()
+        return self._spy.shown
+
+    def close(self) -> None:
+        self._spy.remove()
+
+
+class TeamPatient(Patient):
+    """A PettingZoo parallel env. Its observation is that of all agents."""
+
+    def __init__(self, env: Any):
+        self._env = env
+        self.wrappers = class_names(env)
+        self.from_a_library = is_standard(env.unwrapped)
+
+    def reset(self, seed: int) -> Any:
+        self._rng = np.random.default_rng(seed)
+        return self._batch(self._env.reset(seed=seed)[0])
+
+    def step(self) -> Row:
+        env = self._env
+        draw = {
+            a: sampler(env.action_space(a), int(self._rng.integers(1 << 30))) for a in env.agents
+        }
+        obs, rewards, terminated, _, _ = env.step({a: space.sample() for a, space in draw.items()})
+        over, held = not env.agents, self._batch(obs)
+        starts = {0: fingerprint(self._batch(env.reset()[0]))} if over else {}
+        ended = over and any(terminated.values())
+        return Row(held, [sum(rewards.values())], [ended], [over and not ended], starts)
+
+    @staticmethod
+    def _batch(obs: Any) -> Any:
+        return tree_map(lambda leaf: np.asarray(leaf)[None], dict(obs))

@@ -1,0 +1,48 @@
+"""What training refuses, before it makes a run folder."""
+
+from rollbook.envs.layers import walk
+from rollbook.envs.normalisers import normalisers_in
+from rollbook.envs.protocol import Envs
+from rollbook.errors import InputError
+from rollbook.networks.policy import Policy
+from rollbook.settings import Settings
+
+MAX_BATCH_VALUES = 2**32
+
+
+def check_size(settings: Settings, envs: Envs, policy: Policy) -> None:
+    if settings.steps < envs.num_envs:
+        raise InputError(
+            f"steps={settings.steps} is less than one step of num_envs={envs.num_envs}"
+        )
+    width = max(policy.program.body.sizes)
+    if envs.num_envs * settings.rollout_steps * width > MAX_BATCH_VALUES:
+        raise InputError(
+            f"num_envs={envs.num_envs:,} times rollout_steps={settings.rollout_steps:,} times the "
+            f"widest layer ({width:,}) is past the limit of {MAX_BATCH_VALUES:,} values a batch"
+        )
+
+
+def check_wrappers(envs: Envs) -> None:
+    if found := [each for env in envs.originals[:1] for each in normalisers_in(env)]:
+        raise InputError(
+            f"{type(found[0]).__name__} keeps statistics that evaluations and saved policies would "
+            "lack; remove it, and normalise_obs will do its job"
+        )
+
+
+def check_evaluation_envs(training: Envs, evaluation: Envs, policy: Policy) -> None:
+    first, second = (
+        {id(layer) for env in envs.originals for layer in walk(env)}
+        for envs in (training, evaluation)
+    )
+    if first & second:
+        raise InputError("evaluation would run in the training env; make a new env each time")
+    policy.program.check_fits(evaluation.observation_space, evaluation.action_space)
+
+
+def check_nothing_needs_evaluation(settings: Settings, why_not: str) -> None:
+    if settings.eval_every:
+        raise InputError(f"eval_every={settings.eval_every} cannot take effect: {why_not}")
+    if settings.target_return is not None:
+        raise InputError(f"target_return={settings.target_return} cannot take effect: {why_not}")

@@ -8,7 +8,7 @@ pytest.importorskip("rsl_rl")
 import torch
 from counting_envs import simulator
 from torch.overrides import TorchFunctionMode
-from toys import pairs
+from toys import needs, pairs
 
 import rollbook as rb
 
@@ -88,3 +88,18 @@ def test_evaluation_waits_once_a_block_and_hands_the_policy_tensors():
         episodes = rb.evaluate(policy, simulator(8, 320, "isaac", steady=True), 8)
     np.testing.assert_array_equal(episodes.returns, 320)
     assert waits.count < 320
+
+
+@needs("jax")
+def test_training_makes_one_simulator_and_evaluates_in_it_at_the_end():
+    made = []
+
+    def make():
+        made.append(simulator(4, steady=True))
+        return made[-1]
+
+    result = rb.train("ppo", make, steps=160, rollout_steps=8, epochs=1, hidden=4, progress=False)
+    assert (len(made), len(result.episodes)) == (1, 16)
+    assert result.run.evaluations.steps.tolist() == [160] * 10
+    with pytest.raises(rb.InputError, match="evaluated only at the end"):
+        rb.train("ppo", make, eval_every=8)

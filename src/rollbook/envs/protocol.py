@@ -47,6 +47,7 @@ class Envs(ABC):
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
     reward: Reward
+    on_device = False  # A simulator: looking at a step's flags would wait for its device.
     originals: Sequence[Any] = ()  # The live env objects that stepping changes.
 
     def close(self) -> None:  # noqa: B027 - Most have nothing to free.
@@ -55,8 +56,6 @@ class Envs(ABC):
 
 class HostEnvs(Envs):
     """Envs stepped from Python. Arrays that they return are never reused."""
-
-    on_device = False  # Whether looking at a step's flags would wait for a device.
 
     @abstractmethod
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:

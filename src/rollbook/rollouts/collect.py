@@ -44,7 +44,7 @@ def collect(
     whole = batch_mode == "complete_episodes"
     recipe = recipe_for(env, columns, env_options)
     with closing(open_envs(recipe, num_envs, 1)) as envs:
-        actor = as_actor(policy, deterministic, on_device=getattr(envs, "on_device", False))
+        actor = as_actor(policy, deterministic, on_device=envs.on_device)
         width = envs.num_envs
         tracker = Tracker(width, columns=keyed_by_name(recipe.columns))
         collector = Collector(player_for(envs, actor), tracker, np.random.default_rng([seed, 1]))

@@ -45,7 +45,7 @@ def evaluate(
             return play_team(
                 policy, envs.env, episodes, seed, recipe.columns, step_cap, deterministic
             )
-        actor = as_actor(policy, deterministic, on_device=getattr(envs, "on_device", False))
+        actor = as_actor(policy, deterministic, on_device=envs.on_device)
         return Evaluator(envs, recipe.columns, step_cap)(actor, episodes, seed)
 
 

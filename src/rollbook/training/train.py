@@ -85,14 +85,23 @@ def train(
         )
         stack.callback(envs.close)
         refuse_team(envs)
-        evaluator = _evaluator(recipe, eval_env, settings, stack)
+        evaluator: Evaluator | None
+        if envs.on_device and eval_env is None and settings.eval_episodes:
+            # A process may have only one simulator, so it is evaluated in, once training is over.
+            checks.check_nothing_needs_evaluation(
+                settings, "a simulator is evaluated only at the end"
+            )
+            settings = dataclasses.replace(settings, eval_every=0)
+            evaluator = Evaluator(envs, recipe.columns, settings.step_cap)
+        else:
+            evaluator = _evaluator(recipe, eval_env, settings, stack)
         learner = _learner(algorithm, settings, envs)
         init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)
         state = _first_state(learner, settings, envs, init_rng)
         actor = learner.policy(state)
         checks.check_size(settings, envs, actor)
         checks.check_wrappers(envs)
-        if evaluator:
+        if evaluator and evaluator.envs is not envs:
             checks.check_evaluation_envs(envs, evaluator.envs, actor)
         player = player_for(envs, actor)
         partial = player.reset(

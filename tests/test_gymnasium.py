@@ -192,6 +192,11 @@ def test_evaluation_plays_whole_games_while_the_learner_sees_lives(mode):
     assert (rollout.t.tolist(), rollout.episodes.returns.tolist()) == (list(range(6)), [80])
 
 
+def test_a_reset_that_a_lives_wrapper_swallows_scores_no_short_game():
+    data = recorded(three_lives(), lambda env: (play_single(env, 3), play_single(env, 9)))
+    assert (data.episodes.lengths.tolist(), data.books.cut, data.books.partial) == ([6], 3, 3)
+
+
 def test_wrappers_that_rollbook_applies_cannot_change_the_score():
     def bare():
         return three_lives(record=False).unwrapped

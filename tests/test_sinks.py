@@ -89,6 +89,16 @@ def test_wandb_joins_the_active_run_and_keeps_episodes_that_end_together():
     assert curve(rows, "iteration/return_mean") == [(4, 3)]
 
 
+@needs("wandb")
+def test_two_open_runs_get_a_wandb_run_each():
+    import wandb
+
+    wandb.teardown()
+    with rb.Run("a", sinks=["wandb"]), rb.Run("b", sinks=["wandb"]):
+        pass
+    assert len(list(Path().glob("wandb/offline-run-*"))) == 2
+
+
 @needs("mlflow")
 def test_mlflow():
     import mlflow

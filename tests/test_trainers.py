@@ -57,19 +57,32 @@ def test_a_single_file_script_that_counts_vector_steps():
     assert checked("single_file_dqn").scalars["losses/td_loss"].steps.tolist() == [202, 402, 602]
 
 
-def test_a_scripts_own_step_stands_only_where_the_clock_cannot():
-    ends = np.ones((10, 4), bool)
-    with rb.Run("nothing") as nothing, rb.Run("rows") as rows, rb.Run("vector") as vector:
-        nothing.add_scalar("loss", 1, 7)
-        rows.record(ends * 1.0, ends)
-        for step in (20, 40):
-            rows.add_scalar("loss", 1, step)
-            vector.record(ends * 1.0, ends)
-            vector.add_scalar("loss", 1, step // 2)
+@pytest.mark.parametrize(
+    ("counts", "steps"),
+    [
+        ([[32], [64]], [32, 64]),
+        ([[1], [2]], [32, 64]),
+        ([[0, 1, 2, 3], [4, 5, 6, 7]], list(range(8, 65, 8))),
+    ],
+)
+def test_values_reported_after_a_block_land_on_the_clock_whatever_the_script_counts(counts, steps):
+    ends = np.ones((4, 8), bool)
+    with rb.Run("run") as run:
+        for block in counts:
+            run.record(ends * 1.0, ends)
+            for count in block:
+                run.add_scalar("loss", 1, count)
         with pytest.raises(rb.InputError, match="record_seeds"):
-            rows.record(np.ones((2, 10, 4)), np.ones((2, 10, 4)))
-    steps = [rb.read(name).scalars["loss"].steps.tolist() for name in ("nothing", "rows", "vector")]
-    assert steps == [[7], [20, 40], [40, 80]]
+            run.record(np.ones((2, 4, 8)), np.ones((2, 4, 8)))
+        with pytest.raises(rb.InputError, match="must keep"):
+            run.record(ends, ends, autoreset="next_step")
+    assert rb.read("run").scalars["loss"].steps.tolist() == steps
+
+
+def test_with_nothing_tracked_the_scripts_step_stands():
+    with rb.Run("run") as run:
+        run.add_scalar("loss", 1, 7)
+    assert rb.read("run").scalars["loss"].steps.tolist() == [7]
 
 
 @needs("gymnax")
@@ -164,6 +177,60 @@ def test_a_vec_env_tells_timeouts_and_gives_final_observations():
     assert rollout.next_obs[:, 1].tolist() == [1, 2, 3] * 2
 
 
+def small_a2c(env):
+    from stable_baselines3 import A2C
+
+    return A2C("MlpPolicy", env, n_steps=5, policy_kwargs={"net_arch": [4]})
+
+
+def normalised(reward):
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    return VecNormalize(DummyVecEnv([lambda: Scripted([[reward, 0, 0] * 5])]))
+
+
+@needs("stable_baselines3")
+def test_sb3_over_several_calls_of_learn_with_new_callbacks_and_a_new_env():
+    from stable_baselines3 import A2C
+
+    from rollbook.integrations.sb3 import RollbookCallback
+
+    with rb.Run("earlier") as earlier:
+        model = small_a2c(earlier.track(normalised(1)))
+    with rb.Run("run") as run:
+        for score in (9, 1, 2):
+            judge = RollbookCallback(run, lambda s=score: Scripted([[s]]), eval_every=999)
+            model.learn(10, callback=judge, reset_num_timesteps=False)
+        model.set_env(normalised(2))
+        model.learn(30, callback=RollbookCallback(run))
+    assert rb.read("run").episodes.returns.tolist() == [5, 5, 10, 10]
+    assert A2C.load("run/checkpoints/best_model.zip").num_timesteps == 10
+
+
+@needs("stable_baselines3")
+def test_sb3_evaluation_envs_are_checked_at_the_start_and_normalised_once():
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    from rollbook.integrations.sb3 import RollbookCallback
+
+    for env, message in (
+        (VecFrameStack(normalised(1), 4), "wrapped like the training one"),
+        (gym.wrappers.NormalizeObservation(gym.make("Counting-v0")), "with that wrapper"),
+    ):
+        with pytest.raises(rb.InputError, match=message):
+            small_a2c(env).learn(10, callback=RollbookCallback("run", "Counting-v0"))
+    assert not Path("run").exists()
+
+    model, seen = small_a2c(normalised(1)), []
+    predict = model.predict
+    model.predict = lambda obs, *rest, **options: seen.append(obs) or predict(obs, *rest, **options)
+    model.save = lambda _: None
+    model.learn(
+        10, callback=RollbookCallback("run", lambda: normalised(1), eval_every=99, eval_episodes=1)
+    )
+    np.testing.assert_allclose(seen[1], model.env.normalize_obs(np.array([[0, 1]])), rtol=1e-5)
+
+
 @needs("skrl")
 def test_skrl_shows_true_means_and_picks_its_best_agent_by_them():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -227,17 +294,26 @@ def test_torchrl_collectors_of_every_layout(kind, options):
 
 @needs("torchrl")
 @pytest.mark.parametrize("summed_first", [True, False])
-def test_torchrl_reward_transforms(summed_first):
+@pytest.mark.parametrize("kind", ["scaled", "in a serial env", "normalised"])
+def test_torchrl_reward_transforms(summed_first, kind):
     from torchrl import collectors, envs
 
     from rollbook.integrations.torchrl import recorded
 
-    transforms = [envs.RewardSum(), envs.RewardScaling(0, 0.5)][:: 1 if summed_first else -1]
-    env = envs.TransformedEnv(torchrl_env(6), envs.Compose(*transforms))
+    def make():
+        shaper = (
+            envs.VecNormV2(in_keys=["reward"])
+            if kind == "normalised"
+            else envs.RewardScaling(0, 0.5)
+        )
+        transforms = [envs.RewardSum(), shaper][:: 1 if summed_first else -1]
+        return envs.TransformedEnv(torchrl_env(6), envs.Compose(*transforms))
+
+    env = envs.SerialEnv(2, make) if kind == "in a serial env" else make()
     with rb.Run("run") as run:
         list(recorded(collectors.Collector(env, None, frames_per_batch=20, total_frames=20), run))
     summary = rb.read("run").episodes.summary()
-    assert (summary.mean, summary.shaped) == ((6, False) if summed_first else (3, True))
+    assert (summary.mean == 6, summary.shaped) == (summed_first, not summed_first)
 
 
 @needs("brax")

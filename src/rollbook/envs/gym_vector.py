@@ -87,10 +87,10 @@ class GymVector(Convention):
             mask = np.ones(self.num_envs, bool)
         restarted = mask & ~self._between_lives
         self._done, self._between_lives = self._done & ~mask, self._between_lives & ~mask
-        if self._scorer:
-            self._scorer.restart(restarted)
+        if self._scorer is None:
+            return restarted, None
         # A vector recorder wipes every env's total at any reset.
-        return restarted, ~mask if self._vector_record else None
+        return restarted, self._scorer.restart(restarted) | (~mask & self._vector_record)
 
     def mid_episode(self) -> Array:
         if all(each.has_limit for each in self.each):

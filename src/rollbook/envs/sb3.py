@@ -69,9 +69,7 @@ class VecEnv(Convention):
         return StepView(obs, actions, rewards, terminated, truncated, infos)
 
     def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
-        if self._scorer:
-            self._scorer.restart(np.ones(self.num_envs, bool))
-        return None, None
+        return None, self._scorer.restart(np.ones(self.num_envs, bool)) if self._scorer else None
 
     def mid_episode(self) -> Array:
         if not self._limited:

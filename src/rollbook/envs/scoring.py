@@ -16,8 +16,8 @@ class Scorer(Protocol):
     def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
         """This step's share of the score, and whether the whole game is over."""
 
-    def restart(self) -> None:
-        """Forget the game in progress."""
+    def restart(self) -> bool:
+        """Forget the game in progress. Returns whether a lives wrapper may be going on with it."""
 
 
 class _Lives:
@@ -39,7 +39,7 @@ class RecordScorer:
 
     def __init__(self, layers: Layers, recorder: Any = None):
         self._layers, self._lives, self._recorder = layers, _Lives(layers), recorder
-        self._seen = 0.0
+        self._seen, self._playing = 0.0, False
 
     @classmethod
     def of(cls, env: Any) -> "tuple[RecordScorer | None, Layers]":
@@ -54,7 +54,7 @@ class RecordScorer:
     def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
         if not self._layers.uses_record:
             return reward, done
-        self._seen += float(reward)
+        self._seen, self._playing = self._seen + float(reward), True
         lost_a_life = self._lives.lost(truncated, info)
         if not done:
             return 0.0, False
@@ -65,7 +65,7 @@ class RecordScorer:
         )
         if record is None and lost_a_life:
             return 0.0, False
-        seen, self._seen = self._seen, 0.0
+        seen, self._seen, self._playing = self._seen, 0.0, False
         if record is not None:
             return float(np.sum(record["r"])), True
         if self._recorder is not None:  # A wrapper outside it has ended the episode.
@@ -80,8 +80,9 @@ class RecordScorer:
         )
         return math.nan, True
 
-    def restart(self) -> None:
-        self._seen = 0.0
+    def restart(self) -> bool:
+        doubtful, self._seen, self._playing = self._playing and self._layers.has_lives, 0.0, False
+        return doubtful
 
 
 class BatchScorer:
@@ -112,9 +113,14 @@ class BatchScorer:
             over.append(game_over)
         return np.array(scores), np.array(over)
 
-    def restart(self, mask: Array) -> None:
-        for env in mask.nonzero()[0].tolist():
-            self._scorers[env].restart()
+    def restart(self, mask: Array) -> Array:
+        """Returns the envs whose game may be going on all the same."""
+        return np.array(
+            [
+                bool(wanted) and each.restart()
+                for each, wanted in zip(self._scorers, mask, strict=True)
+            ]
+        )
 
 
 class Tap(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -156,5 +162,5 @@ class TapScorer:
         lost_a_life = self._lives.lost(truncated, info)
         return score, done and (over or not lost_a_life)
 
-    def restart(self) -> None:
-        """The tap sees resets for itself."""
+    def restart(self) -> bool:
+        return False  # The tap sees resets for itself.

@@ -31,8 +31,8 @@ class TrackedEnv(Proxy):
         result = self._inner.reset(*args, **options)
         if self._state in ("playing", "unseen"):
             self._tracker.reset()
-            if self._scorer:
-                self._scorer.restart()
+            if self._scorer and self._scorer.restart():
+                self._tracker.mark_partial()
         self._state, self._resetting = "playing", False
         return result
 
@@ -118,12 +118,11 @@ class TrackedVector(Proxy):
     def step_wait(self, *args: Any, **options: Any) -> Any:
         return self._note_step(self._inner.step_wait(*args, **options), self._actions)
 
-    def _observe(self, result: Any, actions: Any) -> None:
-        """Count a step that somebody took on the env itself."""
-        if not self._started:  # The env's counter has moved on, so no start can be proved.
-            self._tracker.mark_partial()
-            self._started = True
-        self._note_step(result, actions)
+    def _catch_up(self) -> None:
+        """Before counting steps that somebody takes on the env itself, who may have reset it."""
+        if self._started:
+            self._tracker.reset(~self._convention.mid_episode())
+        self._before_step()
 
     def _before_step(self) -> None:
         if not self._started:
@@ -168,7 +167,7 @@ class TrackedVector(Proxy):
         # Resetting only envs that have just ended cuts nothing, and need not cost a settlement.
         if dead is None or restarted is None or (restarted & ~dead).any():
             self._tracker.reset(restarted)
-        if unknown is not None:
+        if unknown is not None and unknown.any():
             self._tracker.mark_partial(unknown)
         return result
 

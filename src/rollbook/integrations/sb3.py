@@ -2,19 +2,34 @@
 
 import copy
 import math
+from contextlib import closing
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from rollbook.envs.proxy import proxies_in
+from rollbook.envs.layers import walk
+from rollbook.envs.making import open_envs
+from rollbook.envs.normalisers import normalisers_in
+from rollbook.envs.recipe import Recipe
 from rollbook.envs.sb3 import VecEnv
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.errors import InputError
 from rollbook.integrations.common import RunOrPath, as_run, numbers_in
 from rollbook.runs.folder import replacing
 from rollbook.runs.run import Run
+
+
+class _Memory:
+    """What outlasts one callback, as each call of `learn` may be given a new one."""
+
+    tracked: Any = None
+    best = -math.inf
+
+
+_MEMORIES: WeakKeyDictionary[Run, _Memory] = WeakKeyDictionary()
 
 
 class RollbookCallback(BaseCallback):  # type: ignore[misc]
@@ -38,33 +53,40 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
             raise InputError("eval_every cannot take effect without an eval_env")
         self._target, self._columns = run, columns
         self._eval_env, self._eval_every, self._eval_episodes = eval_env, eval_every, eval_episodes
-        self._best, self._evaluated = -math.inf, 0
-        self._tracked: Any = None
 
     def _on_training_start(self) -> None:
         model, env = self.model, self.training_env
-        if self._eval_env is env:
-            raise InputError(
-                "eval_env is the training env; evaluating in it would disturb training"
-            )
-        config = {
+        if self._eval_env is not None:
+            self._eval_env = _checked_eval_env(self._eval_env, env)
+        plain = {
             k: v for k, v in vars(model).items() if isinstance(v, int | float | str) and k[0] != "_"
         }
-        self.run = as_run(self._target, {"algorithm": type(model).__name__, **config})
-        if self._tracked is None and not proxies_in(env):
-            self._tracked = self.run.track(env, self._columns)
-        if self._tracked is not None and (
-            self.locals["reset_num_timesteps"] or not model.num_timesteps
-        ):
-            self._tracked._note_reset(None, None)  # `learn` has just reset the envs.
+        self.run = as_run(self._target, {"algorithm": type(model).__name__, **plain})
+        self._memory = _MEMORIES.setdefault(self.run, _Memory())
+        self._tracked = None if self.run.tracks(env) else self._follow(env)
         self._every = self._eval_every or max(1, self.locals["total_timesteps"] // 10)
-        self._writer = _Writer(self.run)
-        self.logger.output_formats.append(self._writer)
+        self._evaluated = self.run.step
+        self._writer, outputs = _Writer(self.run), self.logger.output_formats
+        # An interrupted `learn` leaves its writer behind.
+        outputs[:] = [*(each for each in outputs if not isinstance(each, _Writer)), self._writer]
+
+    def _follow(self, env: Any) -> Any:
+        """The proxy that counts this env's steps, brought up to date with what `learn` has done."""
+        memory = self._memory
+        if memory.tracked is None or memory.tracked._inner is not env:
+            if memory.tracked is not None:
+                memory.tracked._set_aside()
+            memory.tracked = self.run.track(env, self._columns)
+        if self.locals["reset_num_timesteps"] or not self.model.num_timesteps:
+            memory.tracked._note_reset(None, None)
+        else:
+            memory.tracked._catch_up()
+        return memory.tracked
 
     def _on_step(self) -> bool:
         if self._tracked is not None:
             step = self.locals
-            self._tracked._observe(
+            self._tracked._note_step(
                 (step["new_obs"], step["rewards"], step["dones"], step["infos"]), step["actions"]
             )
         if (
@@ -96,14 +118,37 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         summary = self.run.evaluate(
             policy, env, episodes=self._eval_episodes, mode="deterministic"
         ).summary()
-        if summary.mean is not None and not summary.invalid and summary.mean >= self._best:
-            self._best = summary.mean
+        if summary.mean is not None and not summary.invalid and summary.mean >= self._memory.best:
+            self._memory.best = summary.mean
             with replacing(self.run.folder.checkpoints / "best_model.zip") as file:
                 model.save(file)
             if model.get_vec_normalize_env():
                 model.get_vec_normalize_env().save(
                     self.run.folder.checkpoints / "best_vecnormalize.pkl"
                 )
+
+
+def _checked_eval_env(source: Any, training_env: Any) -> Any:
+    """Refuse now what would fail, or score wrongly, at the first evaluation."""
+    with closing(open_envs(Recipe(source), None, 1)) as envs:
+        built = list(envs.originals)
+        if any(layer is training_env for env in built for layer in walk(env)):
+            raise InputError(
+                "eval_env is the training env; evaluating in it would disturb training"
+            )
+        ours, theirs = (sorted(each.observation_space.shape or ()) for each in (envs, training_env))
+        if ours != theirs:  # In any order, since `predict` transposes images itself.
+            raise InputError(
+                f"eval_env observes {envs.observation_space}, but the model takes "
+                f"{training_env.observation_space}; pass one wrapped like the training one"
+            )
+        wrappers = [each for each in normalisers_in(training_env) if not VecEnv.accepts(each)]
+        if wrappers and not (callable(source) and any(map(normalisers_in, built))):
+            raise InputError(
+                f"training uses {type(wrappers[0]).__name__}, so eval_env must be a function that "
+                "makes an env with that wrapper"
+            )
+    return source() if callable(source) and any(map(VecEnv.accepts, built)) else source
 
 
 class _Policy:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs import layers
 from rollbook.envs.proxy import Proxy
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.scores import Reward
@@ -48,9 +47,12 @@ class _Counter:
             "Async" in type(collector).__name__ and not collector.reset_at_each_iter
         )
         self._joined_axis = getattr(collector, "cat_results", None)
-        self._reward = _reward_source(vars(collector).get("env"))
+        self._transforms = _transforms(vars(collector).get("env"))
 
     def count(self, batch: Any) -> Any:
+        if self._streams is None:
+            summed = batch.get(("next", "episode_reward"), None) is not None
+            self._reward = _reward_source(self._transforms, summed)
         ids, rewards, terminated, over, valid = self._lanes(batch)
         if self._streams is None:
             width = len(ids) * (self._workers if self._one_at_a_time else 1)
@@ -119,11 +121,31 @@ class _Counter:
         ]
 
 
-def _reward_source(env: Any) -> Reward:
+def _transforms(env: Any) -> list[Any] | None:
+    """Innermost first. None where some lie in other processes."""
+    kinds = {kind.__name__ for kind in type(env).__mro__}
+    if env is None or "ParallelEnv" in kinds:
+        return None
+    if "SerialEnv" in kinds:
+        return _transforms(env._envs[0])
+    if "TransformedEnv" not in kinds:
+        return []
+    inner = _transforms(env.base_env)
+    return (
+        None
+        if inner is None
+        else inner + list(getattr(env.transform, "transforms", [env.transform]))
+    )
+
+
+def _reward_source(transforms: list[Any] | None, summed: bool) -> Reward:
     """A `RewardSum` that comes before all shaping holds the raw score."""
-    transform = getattr(env, "transform", None)
-    names = [type(each).__name__ for each in getattr(transform, "transforms", [transform])]
-    of_rewards = [name for name in names if layers.shapes(name) or name == "SignTransform"]
-    if set(of_rewards) <= {"RewardSum"}:
-        return "seen"
-    return "record" if of_rewards[0] == "RewardSum" else "shaped"
+    if transforms is None:
+        return "record" if summed else "seen"
+    shaping = [
+        type(each).__name__ != "RewardSum"
+        for each in transforms
+        if type(each).__name__ == "RewardSum"
+        or any("reward" in (key, key[-1]) for key in getattr(each, "out_keys", None) or ())
+    ]
+    return "seen" if not any(shaping) else "record" if summed and not shaping[0] else "shaped"

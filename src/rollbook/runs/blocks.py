@@ -26,10 +26,15 @@ def as_block(rewards: Any, terminated: Any, truncated: Any) -> RawStep:
 class BlockFeed:
     """Makes its tracker at the first block, whose width it takes."""
 
-    def __init__(self, make_tracker: Callable[[int, str, ColumnSpecs | None], Tracker]):
+    def __init__(
+        self,
+        make_tracker: Callable[[int, str, ColumnSpecs | None], Tracker],
+        log: Callable[[list[str], list[float], int], None],
+    ):
         self.tracker: Tracker | None = None
-        self._make_tracker = make_tracker
-        self._steps_per_count = 1
+        self._make_tracker, self._log = make_tracker, log
+        self._held: dict[str, list[float]] = {}
+        self._last_steps: dict[str, int] = {}
 
     def feed(self, block: RawStep, info: Any, autoreset: str, columns: ColumnSpecs | None) -> None:
         shape = block.rewards.shape
@@ -44,12 +49,20 @@ class BlockFeed:
             self._paused = np.zeros((1, shape[1]), bool)  # On the last row of the block before.
         if self._form != (shape[1], autoreset, set(columns or self._form[2])):
             raise InputError("record() must keep its first block's envs, autoreset and columns")
+        self.release()
         paused = np.vstack([self._paused, block.pauses])
         self.tracker.step_block(*block[:3], info, idle=paused[:-1])
         self._paused = paused[-1:]
 
-    def on_the_clock(self, count: int) -> int:
-        """A script's own step. Once it plainly counts vector steps, it is scaled to env steps."""
-        if self.tracker and count * self.tracker.num_envs == self.tracker.clock.now:
-            self._steps_per_count = self.tracker.num_envs
-        return count * self._steps_per_count
+    def hold(self, tag: str, value: float) -> None:
+        """A value reported after its block. Its step depends on how many more follow."""
+        self._held.setdefault(tag, []).append(value)
+
+    def release(self) -> None:
+        """Spread each tag's held values evenly over the steps since its last one."""
+        held, self._held = self._held, {}
+        now = self.tracker.clock.now if self.tracker else 0
+        for tag, values in held.items():
+            start, self._last_steps[tag] = self._last_steps.get(tag, 0), now
+            for number, value in enumerate(values, 1):
+                self._log([tag], [value], start + (now - start) * number // len(values))

@@ -55,7 +55,7 @@ class Run:
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.closed = False
-        self._blocks = BlockFeed(self.tracker)
+        self._blocks = BlockFeed(self.tracker, lambda *point: self._intake.log(*point))
         self._normalisers: list[Any] = []
         self._pid = os.getpid()
         self._clock = Clock()
@@ -87,13 +87,17 @@ class Run:
     def track(self, env: Env, columns: ColumnSpecs | None = None) -> Env:
         """The same kind of env, with every episode recorded here. What it returns is unchanged."""
         self._check_open()
-        if any(proxy._tracker in self._intake.trackers for proxy in proxies_in(env)):
+        if self.tracks(env):
             raise InputError(
                 "this env is already tracked by this run; its episodes would count twice"
             )
         proxy = tracked(env, self._add_tracker, columns)
         self._normalisers += normalisers_in(env)
         return cast(Env, proxy)
+
+    def tracks(self, env: Any) -> bool:
+        """Whether this run already tracks the env, at any of its layers."""
+        return any(proxy._tracker in self._intake.trackers for proxy in proxies_in(env))
 
     def tracker(
         self,
@@ -129,13 +133,13 @@ class Run:
     ) -> None:
         """As in TensorBoard's `SummaryWriter`, but on the run's clock, whatever the script counts.
 
-        The script's step stands only where the clock cannot: with nothing tracked, or for values
-        that a compiled loop reports after its block, unless it plainly counts vector steps.
+        The script's step stands only where nothing is tracked.
         """
-        if global_step is not None and self._blocks.tracker is not None:
-            self.log({tag: scalar_value}, self._blocks.on_the_clock(global_step))
-        else:
+        if self._blocks.tracker is None:
             self.log({tag: scalar_value}, None if self._intake.trackers else global_step)
+        else:
+            self._check_open()
+            self._blocks.hold(encodable(tag), _number(tag, scalar_value))
 
     def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
         """As in TensorBoard's `SummaryWriter`, at the current step."""
@@ -189,6 +193,7 @@ class Run:
     def flush(self) -> dict[str, int]:
         """Sync everything so far to the disk, and return the journal's position."""
         self._check_open()
+        self._blocks.release()
         self._recorder.flush()
         return {"attempt": self._manifest["attempt"], "offset": self._recorder.journal.position}
 
@@ -199,6 +204,7 @@ class Run:
         self.closed = True
         atexit.unregister(self._close_at_exit)
         try:
+            self._blocks.release()
             for tracker in self._intake.trackers:
                 tracker.reset()
             self._recorder.close()

@@ -7,6 +7,7 @@ from rollbook.sinks.points import TrackerPoints
 from rollbook.sinks.update import About, Sink, Update
 
 AXIS = "rollbook/step"
+_STARTED: set[str] = set()
 
 
 class WandbSink(Sink):
@@ -18,9 +19,17 @@ class WandbSink(Sink):
         self._defined: set[str] = set()
 
     def open(self, about: About) -> None:
-        self._joined = self._wandb.run is not None
-        options = {"name": about.path.name, "config": about.config, **self._options}
-        self._run = self._wandb.run or self._wandb.init(**options)
+        active = self._wandb.run
+        # One that another sink has started belongs to another run.
+        self._joined = active is not None and active.id not in _STARTED
+        if self._joined:
+            self._run = active
+            return
+        beside = {"reinit": "create_new"} if active else {}
+        self._run = self._wandb.init(
+            **{"name": about.path.name, "config": about.config, **beside, **self._options}
+        )
+        _STARTED.add(self._run.id)
 
     def write(self, update: Update) -> None:
         # W&B merges rows that share its own step and drops lower ones, so ours is a metric instead.

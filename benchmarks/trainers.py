@@ -33,7 +33,8 @@ HELPERS = (
 def is_recording(frame, packages):
     while frame:
         parts = frame.f_globals.get("__name__", "").split(".")
-        if parts[0] == "rollbook" and parts[1] != "trees":
+        # These two modules only move arrays, for collecting as well as for counting.
+        if parts[0] == "rollbook" and parts[-1] not in ("trees", "devices"):
             return parts[1] in packages
         if parts[0] not in HELPERS and not parts[0].startswith(("namedtuple", "rollbook")):
             return False

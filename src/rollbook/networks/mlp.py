@@ -11,8 +11,6 @@ import numpy as np
 from rollbook.episodes.table import Array
 from rollbook.networks.layout import Params, Shapes
 
-ACTIVATIONS = ("tanh", "relu")
-
 
 @dataclass(frozen=True)
 class MLP:

@@ -1,8 +1,12 @@
 """Every training setting. Each has one name: as a keyword, a flag and a key in a TOML file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
+
+STEP_CAP = 200_000
+# The settings that say how to build an env. `evaluate`, `collect` and the doctor take them too.
+ENV_SETTINGS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
 
 
 def setting(default: Any, meaning: str, low: float | None = None, high: float | None = None) -> Any:
@@ -47,7 +51,7 @@ class Settings:
         {}, "Extra episode columns, each as name=reducer or name=info_key:reducer."
     )
     step_cap: int = setting(
-        200_000, "An episode that must be played to its end is an error past this many steps.", 1
+        STEP_CAP, "An episode that must be played to its end is an error past this many steps.", 1
     )
 
     # Evaluation
@@ -83,3 +87,6 @@ class Settings:
     gae_lambda: float = setting(0.95, "How far advantages look ahead, from 0 to 1.", 0, 1)
     clip: float = setting(0.2, "PPO's bound on the change of an action's probability ratio.", 0)
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.")
+
+
+FIELDS = {each.name: each for each in fields(Settings)}

@@ -4,8 +4,9 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
-from rollbook.cli.flags import ENV_HELP, ENV_SETTINGS, add_settings, given_settings
+from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json
+from rollbook.settings import ENV_SETTINGS
 from rollbook.text import printable
 
 

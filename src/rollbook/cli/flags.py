@@ -8,20 +8,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from rollbook.errors import InputError
-from rollbook.settings import Settings
+from rollbook.settings import FIELDS
 
-ENV_SETTINGS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
 ENV_HELP = (
     "A Gymnasium id, my_env.py:MyEnv, package.module:make, or a name after envpool/, gymnax/, "
     "brax/ or playground/."
 )
-_FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 
 
-def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = _FIELDS) -> None:
+def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS) -> None:
     """A flag that is not given stays out of the namespace, so presets and files can fill it."""
     for name in names:
-        field, flag = _FIELDS[name], "--" + name.replace("_", "-")
+        field, flag = FIELDS[name], "--" + name.replace("_", "-")
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.metadata["help"]}
         if field.default not in (None, (), dataclasses.MISSING):
             options["help"] += f" Default: {field.default}."
@@ -40,11 +38,11 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = _FIELDS
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name, value in vars(arguments).items() if name in _FIELDS}
+    given = {name: value for name, value in vars(arguments).items() if name in FIELDS}
     for name, value in given.items():
-        if get_origin(_FIELDS[name].type) is Mapping:
+        if get_origin(FIELDS[name].type) is Mapping:
             given[name] = _mapping(name, value)
-        elif _FIELDS[name].type == tuple[int, ...]:
+        elif FIELDS[name].type == tuple[int, ...]:
             given[name] = " ".join(value)
     return given
 

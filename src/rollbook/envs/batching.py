@@ -14,6 +14,13 @@ from rollbook.trees import tree_map
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+def unsupported_observations(space: gymnasium.Space[Any]) -> InputError:
+    return InputError(
+        f"the observation space {space} is not supported; use Box, Discrete, MultiDiscrete, "
+        "MultiBinary, or a Tuple or Dict of them"
+    )
+
+
 def stacker(space: gymnasium.Space[Any]) -> Callable[[Sequence[Any]], Any]:
     """A function that copies observations of this space into one batch."""
     if isinstance(space, spaces.Dict):
@@ -23,10 +30,7 @@ def stacker(space: gymnasium.Space[Any]) -> Callable[[Sequence[Any]], Any]:
         stacks = [stacker(each) for each in space.spaces]
         return lambda items: tuple(stack([i[n] for i in items]) for n, stack in enumerate(stacks))
     if not isinstance(space, ARRAY_SPACES):
-        raise InputError(
-            f"the observation space {space} is not supported; use Box, Discrete, MultiDiscrete, "
-            "MultiBinary, or a Tuple or Dict of them"
-        )
+        raise unsupported_observations(space)
     dtype = space.dtype
     return lambda items: np.array(items, dtype)
 

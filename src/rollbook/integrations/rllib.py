@@ -16,7 +16,7 @@ from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
-from rollbook.integrations.common import Streams, numbers_in
+from rollbook.integrations.common import Streams, config_of, numbers_in
 from rollbook.runs.folder import PathLike
 from rollbook.runs.run import Run
 
@@ -109,12 +109,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         config = algorithm.config
         if not config.enable_env_runner_and_connector_v2:
             raise InputError("RLlib's old API stack is not supported")
-        plain = {
-            k: v
-            for k, v in config.to_dict().items()
-            if isinstance(v, int | float | str) and k[0] != "_"
-        }
-        about = {"algorithm": type(algorithm).__name__, **plain}
+        about = config_of(algorithm, config.to_dict())
         self.run = Run(self.path or Path(algorithm.logdir, "rollbook"), about)
         self._training: Streams | None = None
         self._received: dict[str, int] = {}

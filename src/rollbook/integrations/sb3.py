@@ -17,7 +17,7 @@ from rollbook.envs.recipe import Recipe
 from rollbook.envs.sb3 import VecEnv
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.errors import InputError
-from rollbook.integrations.common import RunOrPath, as_run, numbers_in
+from rollbook.integrations.common import RunOrPath, as_run, config_of, numbers_in
 from rollbook.runs.folder import replacing
 from rollbook.runs.run import Run
 
@@ -58,10 +58,7 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         model, env = self.model, self.training_env
         if self._eval_env is not None:
             self._eval_env = _checked_eval_env(self._eval_env, env)
-        plain = {
-            k: v for k, v in vars(model).items() if isinstance(v, int | float | str) and k[0] != "_"
-        }
-        self.run = as_run(self._target, {"algorithm": type(model).__name__, **plain})
+        self.run = as_run(self._target, config_of(model, vars(model)))
         self._memory = _MEMORIES.setdefault(self.run, _Memory())
         self._tracked = None if self.run.tracks(env) else self._follow(env)
         self._every = self._eval_every or max(1, self.locals["total_timesteps"] // 10)

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rollbook.envs.batching import unsupported_observations
 from rollbook.errors import InputError
 
 MAX_FEATURES = 1 << 17
@@ -111,7 +112,4 @@ def _parts(space: gymnasium.Space[Any], path: tuple[str | int, ...]) -> Iterator
         )
         yield Part(path, tuple(map(int, space.shape)), scale=1 / 255 if pixels else 1.0)
     else:
-        raise InputError(
-            f"the observation space {space} is not supported; use Box, Discrete, MultiDiscrete, "
-            "MultiBinary, or a Tuple or Dict of them"
-        )
+        raise unsupported_observations(space)

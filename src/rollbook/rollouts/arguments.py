@@ -7,8 +7,8 @@ import numpy as np
 from rollbook.envs.recipe import Recipe
 from rollbook.episodes.columns import ColumnSpecs, parse_columns
 from rollbook.errors import InputError, unknown
+from rollbook.settings import ENV_SETTINGS
 
-ENV_OPTIONS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
 MAX_COUNT = 10**9
 
 
@@ -20,8 +20,8 @@ def check_counts(seed: Any, **counts: Any) -> None:
 
 
 def recipe_for(env: Any, columns: ColumnSpecs | None, options: dict[str, Any]) -> Recipe:
-    for name in options.keys() - set(ENV_OPTIONS):
-        raise unknown("option", name, (*ENV_OPTIONS, "episodes", "steps", "num_envs", "seed"))
+    for name in options.keys() - set(ENV_SETTINGS):
+        raise unknown("option", name, (*ENV_SETTINGS, "episodes", "steps", "num_envs", "seed"))
     check_counts(0, **{name: options.get(name) for name in ("max_episode_steps", "action_repeat")})
     given = {name: value for name, value in options.items() if value is not None}
     return Recipe(env, columns=parse_columns(columns), **given)

@@ -14,8 +14,9 @@ from rollbook.episodes.tracker import Tracker
 from rollbook.errors import unknown
 from rollbook.rollouts.arguments import check_counts, recipe_for
 from rollbook.rollouts.batch import Batch, Rollout
-from rollbook.rollouts.collector import BATCH_MODES, STEP_CAP, Collector, player_for
+from rollbook.rollouts.collector import BATCH_MODES, Collector, player_for
 from rollbook.rollouts.policies import as_actor
+from rollbook.settings import STEP_CAP
 
 BLOCK_ROWS = 1024
 

@@ -12,10 +12,10 @@ from rollbook.errors import InputError
 from rollbook.rollouts.batch import Batch, Labels, Transitions
 from rollbook.rollouts.players import HostPlayer, Player, Trace, game_over
 from rollbook.rollouts.policies import Actor, TraceableActor
+from rollbook.settings import STEP_CAP
 from rollbook.trees import tree_map
 
 BATCH_MODES = ("truncate_episodes", "complete_episodes")
-STEP_CAP = 200_000
 
 
 def too_long(steps: int) -> InputError:

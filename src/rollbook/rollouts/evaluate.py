@@ -12,10 +12,11 @@ from rollbook.episodes.columns import ColumnSpecs, keyed_by_name
 from rollbook.episodes.table import Context, Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.rollouts.arguments import check_counts, recipe_for
-from rollbook.rollouts.collector import STEP_CAP, Collector, player_for
+from rollbook.rollouts.collector import Collector, player_for
 from rollbook.rollouts.players import Player
 from rollbook.rollouts.policies import Actor, as_actor
 from rollbook.rollouts.teams import play_team
+from rollbook.settings import STEP_CAP
 
 DEFAULT_NUM_ENVS = 16
 

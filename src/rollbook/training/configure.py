@@ -1,6 +1,5 @@
 """From presets, a TOML file and keywords or flags to checked settings. Later ones win."""
 
-import dataclasses
 import math
 import os
 import sys
@@ -15,14 +14,13 @@ import numpy as np
 
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError, unknown
-from rollbook.settings import Settings
+from rollbook.settings import FIELDS, Settings
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 MAX_CONFIG_BYTES = 1 << 20
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 _FLAGS = {"true": True, "false": False}

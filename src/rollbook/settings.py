@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, Literal
 
 STEP_CAP = 200_000
@@ -9,11 +10,29 @@ STEP_CAP = 200_000
 ENV_SETTINGS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
 
 
-def setting(default: Any, meaning: str, low: float | None = None, high: float | None = None) -> Any:
-    metadata = {"help": meaning, "low": low, "high": high}
+ON_POLICY = ("ppo", "pg", "trpo")
+VALUE_BASED = ("dqn", "c51", "qdagger")
+SOFT = ("sac", "sac-ae")
+ACTOR_CRITIC = ("ddpg", "td3", *SOFT)
+OFF_POLICY = (*VALUE_BASED, *ACTOR_CRITIC)
+ALGORITHMS = (*ON_POLICY, *OFF_POLICY)
+
+
+def setting(
+    default: Any,
+    meaning: str,
+    low: float | None = None,
+    high: float | None = None,
+    only: tuple[str, ...] = ALGORITHMS,
+) -> Any:
+    metadata = {"help": meaning, "low": low, "high": high, "only": only}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+on_policy = partial(setting, only=ON_POLICY)
+off_policy = partial(setting, only=OFF_POLICY)
 
 
 @dataclass(frozen=True)
@@ -63,30 +82,86 @@ class Settings:
 
     # Collecting
     rollout_steps: int = setting(256, "Steps of each env in one iteration.", 1, 2**24)
-    batch_mode: Literal["truncate_episodes", "complete_episodes"] = setting(
+    batch_mode: Literal["truncate_episodes", "complete_episodes"] = on_policy(
         "truncate_episodes", "Whether an iteration cuts episodes or plays on to their ends."
     )
 
     # The networks
+    network: Any = setting(
+        "auto", "What sees observations first: auto, mlp, nature, impala, small, or file.py:Name."
+    )
+    lstm: int = setting(0, "The width of an LSTM after it; 0 for none.", 0, 4096, ("ppo", "pg"))
     hidden: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", 1, 16_384)
     activation: Literal["tanh", "relu"] = setting("tanh", "The hidden layers' activation.")
-    log_std: float = setting(-0.5, "The starting log deviation of continuous actions.", -20, 5)
+    log_std: float = on_policy(-0.5, "The starting log deviation of continuous actions.", -20, 5)
     normalise_obs: bool = setting(True, "Normalise observations by their running moments.")
-    normalise_reward: bool = setting(
-        True, "Scale the learner's rewards by the deviation of their discounted sums."
-    )
+    normalise_reward: bool = setting(True, "Scale the learner's rewards by their discounted sums.")
 
     # Learning
-    epochs: int = setting(10, "Passes over each batch.", 1, 1000)
-    minibatch_size: int = setting(256, "Samples in a gradient step, or the whole batch if less.", 1)
-    shuffle: bool = setting(True, "Shuffle each epoch. Off, samples go episode by episode.")
     learning_rate: float = setting(1e-3, "Adam's step size.", 0)
-    anneal: bool = setting(True, "Lower the learning rate linearly to 0 over the run.")
-    max_grad_norm: float = setting(0.5, "Each network's gradient is clipped to this norm.", 1e-12)
+    anneal: bool = setting(True, "Lower the learning rate, and max_kl, linearly to 0 over the run.")
+    adam_epsilon: float = setting(1e-5, "Added to the root of Adam's second moment.", 1e-30)
+    max_grad_norm: float | None = setting(
+        0.5, "Each network's gradient is clipped to this norm; none for no clipping.", 1e-12
+    )
     gamma: float = setting(0.99, "The discount.", 0, 1)
-    gae_lambda: float = setting(0.95, "How far advantages look ahead, from 0 to 1.", 0, 1)
-    clip: float = setting(0.2, "PPO's bound on the change of an action's probability ratio.", 0)
-    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.")
+
+    # On-policy
+    epochs: int = on_policy(10, "Passes over each batch. In pg and trpo, the critic's.", 1, 1000)
+    minibatch_size: int = on_policy(256, "Samples in a step of those, or the whole batch.", 1)
+    shuffle: bool = on_policy(True, "Shuffle each epoch. Off, samples go episode by episode.")
+    gae_lambda: float = on_policy(0.95, "How far advantages look ahead, from 0 to 1.", 0, 1)
+    entropy_coef: float = on_policy(0.0, "The weight of the entropy bonus.")
+    value_coef: float = setting(
+        0.5, "The value loss's weight, where a CNN or LSTM is shared.", 0, only=("ppo", "pg")
+    )
+    clip: float = setting(
+        0.2, "The bound on the change of an action's probability ratio.", 0, only=("ppo",)
+    )
+    max_kl: float = setting(0.01, "The trust region: a step's mean KL.", 1e-12, only=("trpo",))
+    damping: float = setting(0.1, "Added to the Fisher matrix's diagonal.", 1e-12, only=("trpo",))
+
+    # Off-policy
+    buffer_size: int = off_policy(1_000_000, "Transitions in the replay buffer.", 1, 10**9)
+    batch_size: int = off_policy(256, "Samples in an update.", 1, 2**17)
+    train_every: float = off_policy(1.0, "Env steps for each update; 0.5 gives two a step.", 1e-3)
+    learning_starts: int = off_policy(1000, "Steps of random actions before any update.", 0)
+    explore_share: float = off_policy(
+        0.0, "The part of the run over which the share of random actions falls from 1.", 0, 1
+    )
+    n_step: int = off_policy(1, "Rewards in a target, before it bootstraps.", 1, 1000)
+    tau: float = off_policy(0.005, "How far target networks move to the online ones.", 0, 1)
+    target_every: int = off_policy(1, "Updates between those moves.", 1, 10**9)
+    epsilon: float = setting(0.02, "The least share of random actions.", 0, 1, VALUE_BASED)
+    double: bool = setting(True, "The online network picks a target's action.", only=VALUE_BASED)
+    atoms: int = setting(51, "Points in a distribution of returns.", 2, 1001, ("c51",))
+    v_min: float = setting(-10.0, "The lowest of them, in the learner's rewards.", only=("c51",))
+    v_max: float = setting(10.0, "The highest of them.", only=("c51",))
+    teacher: Any = setting(None, "The run, checkpoint or policy to imitate.", only=("qdagger",))
+    teacher_steps: int = setting(20_000, "Steps that it plays first.", 1, only=("qdagger",))
+    offline_updates: int = setting(5000, "Updates on those alone.", 0, only=("qdagger",))
+    wean_share: float = setting(
+        0.5, "The part of the run over which imitation fades out.", 1e-9, only=("qdagger",)
+    )
+    temperature: float = setting(0.1, "Values over this are logits.", 1e-6, only=("qdagger",))
+    policy_delay: int = setting(1, "Updates for each of the actor's.", 1, 1000, ACTOR_CRITIC)
+    action_noise: float = setting(
+        0.1, "The deviation of exploring noise, on actions in [-1, 1].", 0, only=("ddpg", "td3")
+    )
+    target_noise: float = setting(0.2, "That of the noise on a target's action.", 0, only=("td3",))
+    alpha: float = setting(0.1, "The starting weight of entropy, which is tuned.", 1e-12, only=SOFT)
+    target_entropy: float | None = setting(
+        None, "What it is tuned to. By default, -1 per continuous dimension.", only=SOFT
+    )
+    entropy_share: float = setting(
+        0.3, "The default for Discrete actions, as a share of the most.", 0, 1, ("sac",)
+    )
+    encoder_tau: float = setting(0.05, "As tau, for the encoder.", 0, 1, ("sac-ae",))
 
 
 FIELDS = {each.name: each for each in fields(Settings)}
+
+
+def applies(name: str, algorithm: str | None) -> bool:
+    """Whether a built-in algorithm reads this setting. A user's own may read any."""
+    return algorithm not in ALGORITHMS or algorithm in FIELDS[name].metadata["only"]

@@ -1,37 +1,21 @@
 """Epochs of minibatch Adam on one network."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from rollbook.algorithms.slicing import slice_size
+from rollbook.algorithms.adam import Adam, Fit, norm
+from rollbook.algorithms.slicing import PADDING, rows_of, summed
 from rollbook.episodes.table import Array
 from rollbook.networks.layout import Layout, Params
 
-PADDING = -1
-ADAM = optax.scale_by_adam(eps=1e-5)
-
-# For methods of a hashable algorithm. XLA leaves AVX-512 unused unless it is asked.
-compiled = partial(jax.jit, static_argnums=0, compiler_options={"xla_cpu_prefer_vector_width": 512})
-
-# (params, minibatch) -> (loss per sample, [statistic, sample])
-Loss = Callable[[Params, Any], tuple[jax.Array, jax.Array]]
-
-
-class Fit(NamedTuple):
-    weights: Any  # Flat.
-    adam: Any
-
-    @classmethod
-    def of(cls, weights: Array) -> "Fit":
-        zeros = np.zeros_like(weights)
-        return cls(weights, optax.ScaleByAdamState(np.zeros((), np.int32), zeros, zeros))
+Statistics = dict[str, Any]
+# (params, minibatch) -> (the loss of each sample, statistics of each sample)
+Loss = Callable[[Params, Any], tuple[jax.Array, Statistics]]
 
 
 class Schedule(NamedTuple):
@@ -54,62 +38,51 @@ def schedule(
     return Schedule(indices, epochs * per_epoch)
 
 
-def fit(
-    loss: Loss,
-    layout: Layout,
-    state: Fit,
-    samples: Any,
-    order: Schedule,
-    learning_rate: jax.Array,
-    max_grad_norm: float,
-) -> tuple[Fit, jax.Array]:
-    """Returns the statistics' means over all samples seen, then the largest gradient norm."""
+@dataclass(frozen=True)
+class Objective:
+    """A loss as a function of flat weights, over the `samples` that `order` names."""
 
-    def minibatch(indices: jax.Array) -> Any:
-        # Padding repeats a real sample, since a NaN in a masked one would still reach the gradient.
-        real = jnp.where(indices == PADDING, order.indices[0, 0], indices)
-        return jax.tree.map(lambda array: array.at[real].get(mode="promise_in_bounds"), samples)
+    loss: Loss
+    layout: Layout
+    samples: Any
+    order: Schedule
+    slice_limit: int
 
-    count = order.indices.shape[1]
-    size = slice_size(count)
-
-    def objective(params: Params, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-        losses, statistics = loss(params, minibatch(indices))
-        # Over the full size, so that the samples of a short last minibatch weigh no more.
+    def of_slice(self, params: Params, indices: jax.Array) -> tuple[jax.Array, Statistics]:
+        """The summed loss, and each sample's statistics, with 0 for padding."""
         real = indices != PADDING
-        return (losses * real).sum() / count, statistics * real
+        # Padding repeats a real sample, since a NaN in a masked one would still reach the gradient.
+        rows = rows_of(self.samples, jnp.where(real, indices, self.order.indices[0, 0]))
+        losses, statistics = self.loss(params, rows)
+        return (losses * real).sum(), {name: each * real for name, each in statistics.items()}
 
-    @jax.jit  # Traced once, for its shapes and for the loop.
-    def gradient(weights: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-        grads, statistics = jax.grad(objective, has_aux=True)(layout.unpack(weights), indices)
-        return jnp.asarray(layout.pack(grads, jnp)), statistics
+    def gradient(self, weights: jax.Array, indices: jax.Array) -> tuple[jax.Array, Statistics]:
+        """Of the summed loss. Statistics are left as one partial sum per row of a slice."""
 
-    def step(number: jax.Array, carry: tuple[Fit, jax.Array, jax.Array]) -> Any:
-        (weights, adam), totals, largest = carry
+        def one(indices: jax.Array) -> tuple[Any, Statistics]:
+            params = self.layout.unpack(weights)
+            grads, statistics = jax.grad(self.of_slice, has_aux=True)(params, indices)
+            return self.layout.pack(grads, jnp), statistics
 
-        def add_slice(sums: Any, indices: jax.Array) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, sums, gradient(weights, indices)), None
+        sums: tuple[jax.Array, Statistics] = summed(one, indices, self.slice_limit)
+        return sums
 
-        indices = jnp.pad(order.indices[number], (0, -count % size), constant_values=PADDING)
-        sums = jnp.zeros_like(weights), totals
-        (flat, totals), _ = jax.lax.scan(add_slice, sums, indices.reshape(-1, size))
-        norm = jnp.sqrt(jnp.dot(flat, flat))
-        direction, adam = ADAM.update(flat * jnp.minimum(1, max_grad_norm / norm), adam)
-        return Fit(weights - learning_rate * direction, adam), totals, jnp.maximum(largest, norm)
+    def fit(self, adam: Adam, start: Fit, progress: Any) -> tuple[Fit, Statistics]:
+        """Returns the statistics' means over all samples seen, and the largest `grad_norm`."""
+        order, gradient = self.order, jax.jit(self.gradient)
 
-    _, shape = jax.eval_shape(gradient, state.weights, order.indices[0, :size])
-    start = state, jnp.zeros(shape.shape), jnp.float32(0)
-    state, totals, largest = jax.lax.fori_loop(0, order.steps, step, start)
-    means = totals.sum(axis=1) / jnp.maximum((order.indices != PADDING).sum(), 1)
-    return state, jnp.append(means, largest)
+        def step(number: jax.Array, carry: tuple[Fit, Statistics, jax.Array]) -> Any:
+            fit, totals, largest = carry
+            flat, statistics = gradient(fit.weights, order.indices[number])
+            # Over the full size, so that the samples of a short last minibatch weigh no more.
+            flat /= order.indices.shape[1]
+            totals = jax.tree.map(jnp.add, totals, statistics)
+            return adam.step(fit, flat, progress), totals, jnp.maximum(largest, norm(flat))
 
-
-def side_by_side(first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
-    """Launch two independent programs at once. XLA runs one thread's programs one at a time."""
-    launched = first()
-    return launched, _helper().submit(second).result()
-
-
-@cache
-def _helper() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, thread_name_prefix="rollbook-launch")
+        _, shapes = jax.eval_shape(gradient, start.weights, order.indices[0])
+        first = start, jax.tree.map(jnp.zeros_like, shapes), jnp.float32(0)
+        fit, totals, largest = jax.lax.fori_loop(0, order.steps, step, first)
+        seen = jnp.maximum((order.indices != PADDING).sum(), 1)
+        return fit, {name: sums.sum() / seen for name, sums in totals.items()} | {
+            "grad_norm": largest
+        }

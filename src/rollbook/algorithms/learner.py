@@ -1,16 +1,25 @@
 """What the training loop asks of an algorithm."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.batch import Batch
+from rollbook.settings import Settings
+
+# Waits for an update, and gives the numbers to log.
+Scalars = Callable[[], dict[str, float]]
+Configured = TypeVar("Configured")
 
 
 class Learner(Protocol):
-    """All that changes lives in `state`: named tuples of arrays, which a checkpoint saves whole."""
+    """What changes lives in `state`: tuples and dicts of arrays, which a checkpoint saves whole.
+
+    A replay buffer is too large to copy, so it is the learner's attribute `replay` instead.
+    """
 
     def init(self, rng: np.random.Generator, num_envs: int) -> Any: ...
 
@@ -19,11 +28,28 @@ class Learner(Protocol):
 
     def update(
         self, state: Any, batch: Batch, rng: np.random.Generator, progress: float
-    ) -> tuple[Any, Callable[[], dict[str, float]]]:
-        """Launch the update: (new state, a function that waits for it and gives scalars to log).
+    ) -> tuple[Any, Scalars]:
+        """Launch the update, and return the new state.
 
         `progress` runs from 0 to 1. The old state stays usable, in case this update goes wrong.
         """
 
     def with_weights(self, state: Any, other: Any) -> Any:
         """`state`, with the networks and normalisers of another run's."""
+
+
+@runtime_checkable
+class Pretraining(Protocol):
+    def pretrain(
+        self, state: Any, play: Callable[[Policy], Batch], rng: np.random.Generator
+    ) -> tuple[Any, Scalars]:
+        """Learn before step 0. What `play` collects, one iteration a call, is not recorded."""
+
+
+def configured(kind: type[Configured], settings: Settings, **given: Any) -> Configured:
+    """A dataclass whose other fields are the settings of the same names.
+
+    It holds no seed or path, so runs that agree on these fields share compiled programs.
+    """
+    names = {field.name for field in dataclasses.fields(kind)} - given.keys()  # type: ignore[arg-type]
+    return kind(**{name: getattr(settings, name) for name in names}, **given)

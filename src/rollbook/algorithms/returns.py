@@ -33,9 +33,9 @@ def generalised_advantages(
 
 
 def successor_values(
-    value: Callable[[Any], jax.Array], values: jax.Array, batch: Transitions
+    value: Callable[[Any], jax.Array], successors: Any, values: jax.Array, batch: Transitions
 ) -> jax.Array:
-    """V(next_obs). That is the next row's value, except after a timeout or the last valid row."""
+    """`value(successors)`: the next row's value, except after a timeout or the last valid row."""
     followed = jnp.concatenate([batch.valid[1:], jnp.zeros_like(batch.valid[:1])])
     own = batch.valid & ~batch.terminated & (batch.truncated | ~followed)
     wanted = own.any(axis=1)
@@ -43,7 +43,7 @@ def successor_values(
 
     def fill(number: jax.Array, known: jax.Array) -> jax.Array:
         row = rows[number]
-        found = value(jax.tree.map(lambda leaf: leaf[row], batch.next_obs))
+        found = value(jax.tree.map(lambda leaf: leaf[row], successors))
         return known.at[row].set(jnp.where(own[row], found, known[row]))
 
     filled: jax.Array = jax.lax.fori_loop(0, wanted.sum(), fill, jnp.roll(values, -1, axis=0))

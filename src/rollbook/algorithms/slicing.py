@@ -1,7 +1,7 @@
-"""Working through a large batch in slices, on a CPU.
+"""Working through a large batch in slices.
 
-A slice's activations stay in the core's cache, where a whole batch's would not. That is about three
-times faster at 4,096 samples. Other devices take the batch whole.
+On a CPU, a slice's activations stay in the core's cache, where a whole batch's would not. That is
+two or three times faster. Other devices slice only images, to bound their memory.
 """
 
 from collections.abc import Callable
@@ -10,19 +10,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rollbook.networks.encoder import Encoder
+
+PADDING = -1
 CPU_SLICE = 512
+CPU_IMAGE_VALUES = 1 << 19
+DEVICE_IMAGE_VALUES = 1 << 26
 
 
-def slice_size(count: int) -> int:
+def slice_limit(encoder: Encoder) -> int:
+    """The most samples in a slice."""
+    values = max(1, sum(part.size for part in encoder.images))
+    if jax.default_backend() != "cpu":
+        return DEVICE_IMAGE_VALUES // values
+    return max(1, min(CPU_SLICE, CPU_IMAGE_VALUES // values))
+
+
+def slice_size(count: int, limit: int) -> int:
     """The size of the fewest near-equal slices that cover `count` samples."""
-    slices = -(-count // CPU_SLICE) if jax.default_backend() == "cpu" else 1
-    return -(-count // slices)
+    return -(-count // -(-count // limit))
 
 
-def in_slices(function: Callable[[Any], jax.Array], inputs: Any) -> jax.Array:
+def in_slices(function: Callable[[Any], Any], inputs: Any, limit: int) -> Any:
     """`function(inputs)`, for a function that treats each row by itself."""
     count = len(jax.tree.leaves(inputs)[0])
-    size = slice_size(count)
+    size = slice_size(count, limit)
     if size == count:
         return function(inputs)
 
@@ -30,5 +42,22 @@ def in_slices(function: Callable[[Any], jax.Array], inputs: Any) -> jax.Array:
         padding = [(0, -count % size)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding).reshape(-1, size, *array.shape[1:])
 
-    outputs: jax.Array = jax.lax.map(function, jax.tree.map(sliced, inputs))
-    return outputs.reshape(-1, *outputs.shape[2:])[:count]
+    outputs = jax.lax.map(function, jax.tree.map(sliced, inputs))
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], outputs)
+
+
+def summed(function: Callable[[jax.Array], Any], indices: jax.Array, limit: int) -> Any:
+    """The sum of `function` over slices of `indices`, the last of which may end in PADDING."""
+    size = slice_size(len(indices), limit)
+    slices = jnp.pad(indices, (0, -len(indices) % size), constant_values=PADDING).reshape(-1, size)
+    traced = jax.jit(function)  # Once, for its shapes and for the loop.
+
+    def add(sums: Any, indices: jax.Array) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, sums, traced(indices)), None
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced, slices[0]))
+    return jax.lax.scan(add, zeros, slices)[0]
+
+
+def rows_of(samples: Any, indices: jax.Array) -> Any:
+    return jax.tree.map(lambda array: array.at[indices].get(mode="promise_in_bounds"), samples)

@@ -19,12 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from rollbook.doctor.diagnose import diagnose
-    from rollbook.training.configure import configure
+    from rollbook.training.configure import checked_settings
 
-    given = given_settings(arguments)
-    checked = configure("", None, None, given)
+    options = checked_settings(None, given_settings(arguments))
     with redirect_stdout(sys.stderr):
-        options = {name: getattr(checked, name) for name in given}
         report = diagnose(arguments.env, steps=arguments.budget, **options)
     if arguments.json:
         found = [finding._asdict() for finding in report.findings]

@@ -25,20 +25,19 @@ def run(arguments: argparse.Namespace) -> None:
     from rollbook.rollouts.evaluate import evaluate
     from rollbook.runs.folder import RunFolder
     from rollbook.training import checkpoints
-    from rollbook.training.configure import configure
+    from rollbook.training.configure import checked_settings
     from rollbook.training.remembering import stored_recipe
 
     config = RunFolder(arguments.path).read_manifest()["config"]
     checkpoint = checkpoints.load(arguments.path, arguments.checkpoint)
     recipe = Recipe(arguments.env) if arguments.env else stored_recipe(config)
     given = given_settings(arguments)
-    checked = configure(config["algorithm"], None, {"step_cap": config["step_cap"]}, given)
-    options = vars(recipe) | {name: getattr(checked, name) for name in (*given, "step_cap")}
+    options = vars(recipe) | checked_settings({"step_cap": config["step_cap"]}, given)
     del options["for_training"]
-    options["env_kwargs"] = {**recipe.env_kwargs, **checked.env_kwargs}
+    options["env_kwargs"] = {**recipe.env_kwargs, **options["env_kwargs"]}
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         episodes = evaluate(
-            checkpoint.policy(),
+            checkpoint.trusted_policy(),
             episodes=arguments.episodes,
             num_envs=arguments.width,
             seed=arguments.first_seed,

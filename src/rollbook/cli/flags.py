@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from rollbook.errors import InputError
-from rollbook.settings import FIELDS
+from rollbook.settings import ALGORITHMS, FIELDS
 
+METAVARS: dict[Any, str] = {str | None: "PATH", Any: "NAME"}
 ENV_HELP = (
     "A Gymnasium id, my_env.py:MyEnv, package.module:make, or a name after envpool/, gymnax/, "
     "brax/ or playground/."
@@ -23,6 +24,8 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS)
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.metadata["help"]}
         if field.default not in (None, (), dataclasses.MISSING):
             options["help"] += f" Default: {field.default}."
+        if field.metadata["only"] != ALGORITHMS:
+            options["help"] += f" For {', '.join(field.metadata['only'])}."
         origin = get_origin(field.type)
         if field.type is bool:
             options["action"] = argparse.BooleanOptionalAction
@@ -33,7 +36,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS)
         elif origin is Literal:
             options["metavar"] = "|".join(get_args(field.type))
         else:
-            options["metavar"] = "PATH" if field.type == str | None else "N"
+            options["metavar"] = METAVARS.get(field.type, "N")
         parser.add_argument(flag, **options)
 
 

@@ -6,14 +6,17 @@ from contextlib import redirect_stdout
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json, print_rows
+from rollbook.settings import ALGORITHMS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("algorithm", metavar="ALGO", help="ppo")
+    parser.add_argument(
+        "algorithm", metavar="ALGO", help=f"{', '.join(ALGORITHMS)}, or file.py:name."
+    )
     parser.add_argument("env", metavar="ENV", help=ENV_HELP)
     parser.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win.")
     add_settings(parser)
-    parser.epilog = "Some envs have a preset, whose tuned settings replace these defaults."
+    parser.epilog = "The defaults shown are PPO's. Other algorithms and presets change some."
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,6 +1,6 @@
 """Between one env's values and a batch of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollbook.episodes.devices import to_host
+from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.trees import tree_map
 
@@ -82,3 +83,19 @@ def with_final_rows(
         return batch
 
     return tree_map(replaced, obs, stacker(space)(finals))
+
+
+def action_mask_in(obs: Any, info: Any) -> Array | None:
+    """The legal actions, from `action_mask` in the info or else in a Dict observation."""
+    for holder in (info, obs):
+        if isinstance(holder, Mapping) and (mask := holder.get("action_mask")) is not None:
+            return _as_mask(mask)
+    return None
+
+
+def _as_mask(mask: Any) -> Array:
+    if isinstance(mask, tuple) and np.ndim(mask[0]):  # Gymnasium's form for MultiDiscrete.
+        return np.concatenate([_as_mask(each) for each in mask], axis=-1)
+    mask = to_host(mask)
+    by_env = mask.dtype == object
+    return np.array([_as_mask(each) for each in mask] if by_env else mask, bool)

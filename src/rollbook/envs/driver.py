@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.batching import check_shapes, rows_where
+from rollbook.envs.batching import action_mask_in, check_shapes, rows_where
 from rollbook.envs.conventions import Convention
 from rollbook.envs.protocol import HostEnvs, Start, Step
 from rollbook.episodes.columns import Column, StepView
@@ -33,7 +33,9 @@ class VectorDriver(HostEnvs):
         restarted, _ = self.convention.after_reset(None, result)
         self._done = np.zeros(self.num_envs, bool)
         check_shapes("the env's observation", obs, self.observation_space, (self.num_envs,))
-        return Start(_copied(obs), _action_mask(info), None if restarted is None else ~restarted)
+        return Start(
+            _copied(obs), action_mask_in(obs, info), None if restarted is None else ~restarted
+        )
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         convention = self.convention
@@ -53,7 +55,7 @@ class VectorDriver(HostEnvs):
         if idle is None:
             idle = np.zeros(self.num_envs, bool)
         self._done = done = (terminated | truncated) & ~idle
-        obs, mask = _copied(raw_obs), _action_mask(info)
+        obs, mask = _copied(raw_obs), action_mask_in(raw_obs, info)
         next_obs = obs if view.obs is raw_obs else view.obs
         values = read_batch(self._columns, view, self.num_envs)
         rewards, score = to_host(rewards).copy(), to_host(counts.score).copy()
@@ -61,7 +63,7 @@ class VectorDriver(HostEnvs):
             result = fresh, info = self.env.reset(options={"reset_mask": done.copy()})
             convention.after_reset(done, result)
             obs = rows_where(done, _copied(fresh), obs)
-            mask = rows_where(done, _action_mask(info), mask)
+            mask = rows_where(done, action_mask_in(fresh, info), mask)
         flags = terminated, truncated, score, game_over & ~idle, idle
         return Step(obs, next_obs, rewards, *flags, values, mask)
 
@@ -92,11 +94,3 @@ def read_batch(columns: Mapping[str, Column], view: StepView, count: int) -> dic
 
 def _copied(obs: Any) -> Any:
     return tree_map(lambda leaf: to_host(leaf).copy(), obs)
-
-
-def _action_mask(info: Any) -> Array | None:
-    has_mask = isinstance(info, Mapping) and "action_mask" in info
-    if not has_mask:
-        return None
-    masks = to_host(info["action_mask"])
-    return np.array(masks.tolist() if masks.dtype == object else masks, bool)

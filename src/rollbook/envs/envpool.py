@@ -1,9 +1,11 @@
 """EnvPool, sync and async."""
 
+import ctypes
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,17 +22,33 @@ from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
 
 
+@cache
+def _library() -> tuple[Any, bool]:
+    """EnvPool, and whether it can draw. With the EGL that it ships, MuJoCo ends the process."""
+    can_draw = sys.platform != "linux"
+    if not can_draw and "envpool" not in sys.modules:
+        with suppress(OSError):
+            can_draw = bool(ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL))
+    return require("envpool", "envpool"), can_draw
+
+
 def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
-    envpool = require("envpool", "envpool")
+    envpool, can_draw = _library()
     if name not in envpool.list_all_envs():
         raise unknown("env", recipe.env, (f"envpool/{each}" for each in envpool.list_all_envs()))
     recipe.refuse("EnvPool's envs take no wrappers", "wrappers")
-    try:
-        options = envpool.make_spec(name).config._asdict()
-    except ImportError as error:
-        raise InputError(f"cannot make {recipe.env}: {error}") from None
     keywords = dict(recipe.env_kwargs)
-    for key in keywords.keys() - options.keys():
+    from_pixels = bool(keywords.get("from_pixels"))
+    if from_pixels and not can_draw:
+        raise InputError(
+            "EnvPool draws pixels only if the system's EGL (libegl1 on Debian) is loaded first: "
+            "install it, and leave importing envpool to Rollbook"
+        )
+    try:
+        options = envpool.make_spec(name, from_pixels=from_pixels).config._asdict()
+    except (ImportError, ValueError) as error:
+        raise InputError(f"cannot make {recipe.env}: {error}") from None
+    for key in keywords.keys() - options.keys() - {"from_pixels"}:
         raise unknown(f"argument of {recipe.env}:", key, options)
     for key in keywords.keys() & {"seed", "num_envs"}:
         raise InputError(f"give {key} as a setting of its own, not in env_kwargs")

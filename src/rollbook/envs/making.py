@@ -20,7 +20,7 @@ from rollbook.errors import InputError, require
 FAMILIES = {
     "ALE": ("ale_py", "atari", "ale"),
     "brax": ("brax", "brax", "brax"),
-    "envpool": ("envpool", "envpool", "envpool"),
+    "envpool": (None, "envpool", "envpool"),  # Its adapter must be the one to import it.
     "gymnax": ("gymnax", "gymnax", "gymnax"),
     "playground": ("mujoco_playground", "playground", "brax"),
 }
@@ -74,7 +74,8 @@ def family_envs(recipe: Recipe, count: int) -> Envs | None:
     if prefix not in FAMILIES or not name:
         return None
     library, extra, adapter = FAMILIES[prefix]
-    require(library, extra)
+    if library:
+        require(library, extra)
     if prefix == "ALE" and (recipe.wrappers or "obs_type" in recipe.env_kwargs):
         return None  # The preprocessing is then the user's.
     return cast(Envs, require(f"rollbook.envs.{adapter}", extra).by_name(name, recipe, count))

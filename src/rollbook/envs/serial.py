@@ -8,7 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs.batching import check_shapes, stacker, unstack
+from rollbook.envs.batching import action_mask_in, check_shapes, stacker, unstack
+from rollbook.envs.layers import walk
 from rollbook.envs.protocol import HostEnvs, Start, Step
 from rollbook.envs.repeat import over_repeats
 from rollbook.envs.scoring import Scorer
@@ -44,6 +45,7 @@ class SerialEnvs(HostEnvs):
         self._seeds: Any = itertools.repeat(None)
         self._obs: list[Any] = []
         self._masks: list[Any] | None = None
+        self._mask_methods = [_mask_method(env) for env in envs]
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
         for scorer in filter(None, self._scorers):
@@ -53,8 +55,8 @@ class SerialEnvs(HostEnvs):
         self._seeds = itertools.count(later) if seed_each_episode else itertools.repeat(None)
         self._obs = [obs for obs, _ in starts]
         check_shapes("the env's observation", self._obs[0], self.observation_space, ())
-        masked = "action_mask" in starts[0][1]
-        self._masks = [info["action_mask"] for _, info in starts] if masked else None
+        masks = [self._mask(index, *start) for index, start in enumerate(starts)]
+        self._masks = None if masks[0] is None else masks
         return Start(self._stack(self._obs), self._action_mask())
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
@@ -84,8 +86,8 @@ class SerialEnvs(HostEnvs):
                 if active is None or not over:
                     obs, info = env.reset(seed=next(self._seeds) if over else None)
             observations[index] = obs
-            if masks:
-                masks[index] = info.get("action_mask", masks[index])
+            if masks and (mask := self._mask(index, obs, info)) is not None:
+                masks[index] = mask
         try:
             next_obs = batch = self._stack(observations)
         except (ValueError, KeyError, TypeError):
@@ -100,6 +102,10 @@ class SerialEnvs(HostEnvs):
     def close(self) -> None:
         for env in self.envs if self._owned else ():
             env.close()
+
+    def _mask(self, index: int, obs: Any, info: Any) -> Array | None:
+        method = self._mask_methods[index]
+        return action_mask_in(obs, {"action_mask": method()} if method else info)
 
     def _action_mask(self) -> Array | None:
         return np.array(self._masks, bool) if self._masks else None
@@ -124,6 +130,11 @@ class SerialEnvs(HostEnvs):
             if done:
                 break
         return (obs, total, terminated, truncated, info), score, over
+
+
+def _mask_method(env: Any) -> Any:
+    """The outermost `action_masks()`, as envs written for SB3's MaskablePPO have."""
+    return next((e.action_masks for e in walk(env) if hasattr(type(e), "action_masks")), None)
 
 
 def _number(reward: Any) -> float:

@@ -1,9 +1,10 @@
-"""Observations of any supported space as one vector of features."""
+"""Observations of any supported space, as a vector of features and any number of images."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -13,6 +14,14 @@ from rollbook.envs.batching import unsupported_observations
 from rollbook.errors import InputError
 
 MAX_FEATURES = 1 << 17
+MAX_IMAGE_VALUES = 1 << 22
+MIN_IMAGE_SIDE = 5
+MIN_GREY_SIDE = 16  # A smaller matrix of bytes is more likely a stack of vectors.
+
+
+class Features(NamedTuple):
+    vector: Any  # [batch, features] in float32, or None.
+    images: tuple[Any, ...]  # Each [batch, channels, height, width], in the env's own type.
 
 
 @dataclass(frozen=True)
@@ -23,23 +32,36 @@ class Part:
     shape: tuple[int, ...]
     choices: tuple[tuple[int, int], ...] = ()
     scale: float = 1.0
+    channels: Literal["first", "last"] | None = None  # Only an image has any.
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(count for _, count in self.choices) or math.prod(self.shape)
+
+    @cached_property
+    def planes(self) -> tuple[int, int, int]:
+        """An image's (channels, height, width). Stacked frames count as more channels."""
+        height, width = self.shape[-3:-1] if self.channels == "last" else self.shape[-2:]
+        return self.size // (height * width), height, width
 
     def of(self, obs: Any) -> Any:
         for key in self.path:
             obs = obs[key]
         return obs
 
-    def features(self, obs: Any, xp: Any) -> Any:
+    def rows(self, obs: Any, xp: Any) -> Any:
+        """This part of the observations, with any number of leading axes made one."""
+        x = xp.asarray(self.of(obs))
+        if self.channels is None:
+            return x.reshape(-1, len(self.choices) or self.size)
+        return (xp.moveaxis(x, -1, -3) if self.channels == "last" else x).reshape(-1, *self.planes)
+
+    def features(self, rows: Any, xp: Any) -> Any:
         if not self.choices:
-            x = xp.asarray(self.of(obs), dtype=xp.float32).reshape(-1, self.size)
+            x = xp.asarray(rows, dtype=xp.float32)
             return x if self.scale == 1 else x * self.scale
-        x = xp.asarray(self.of(obs)).reshape(-1, len(self.choices))
         hot = [
-            x[:, i, None] == xp.arange(first, first + n)
+            rows[:, i, None] == xp.arange(first, first + n)
             for i, (first, n) in enumerate(self.choices)
         ]
         return xp.concatenate(hot, axis=1).astype(xp.float32)
@@ -50,29 +72,48 @@ class Encoder:
     parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, space: gymnasium.Space[Any]) -> "Encoder":
-        encoder = cls(tuple(_parts(space, ())))
-        if not 0 < encoder.size <= MAX_FEATURES:
+    def of(cls, space: gymnasium.Space[Any], images: bool | None = None) -> "Encoder":
+        """`images` says whether arrays shaped like images are such. By default, if bounded."""
+        encoder = cls(tuple(parts_of(space, images)))
+        if encoder.size > MAX_FEATURES or not any(part.size for part in encoder.parts):
             raise InputError(
                 f"the observation space {space} has {encoder.size:,} features; "
                 f"the limit is {MAX_FEATURES:,}"
             )
+        if (values := sum(part.size for part in encoder.images)) > MAX_IMAGE_VALUES:
+            raise InputError(
+                f"the images of {space} have {values:,} values; the limit is {MAX_IMAGE_VALUES:,}"
+            )
         return encoder
+
+    @cached_property
+    def images(self) -> tuple[Part, ...]:
+        return tuple(part for part in self.parts if part.channels)
 
     @property
     def size(self) -> int:
-        return sum(part.size for part in self.parts)
+        """Of the vector."""
+        return sum(part.size for part in self.parts if not part.channels)
 
     @property
     def continuous(self) -> bool:
         """Whether any feature has a scale that is worth normalising."""
-        return any(not part.choices and part.scale == 1 for part in self.parts)
+        return any(not (part.choices or part.channels) and part.scale == 1 for part in self.parts)
 
-    def __call__(self, obs: Any, xp: Any) -> Any:
-        """Any number of leading axes become one: [batch, features]."""
-        if len(self.parts) == 1:
-            return self.parts[0].features(obs, xp)
-        return xp.concatenate([part.features(obs, xp) for part in self.parts], axis=1)
+    def __call__(self, obs: Any, xp: Any) -> Features:
+        if len(self.parts) == 1 and not self.images:  # The usual case, and the one to keep quick.
+            return Features(self.parts[0].features(self.parts[0].rows(obs, xp), xp), ())
+        return self.join(self.split(obs, xp), xp)
+
+    def split(self, obs: Any, xp: Any) -> tuple[Any, ...]:
+        """Each part's rows, as compact as the env gave them."""
+        return tuple(part.rows(obs, xp) for part in self.parts)
+
+    def join(self, split: tuple[Any, ...], xp: Any) -> Features:
+        pairs = list(zip(self.parts, split, strict=True))
+        vectors = [part.features(rows, xp) for part, rows in pairs if not part.channels]
+        images = tuple(rows for part, rows in pairs if part.channels)
+        return Features(xp.concatenate(vectors, axis=1) if vectors else None, images)
 
     def batch_shape(self, obs: Any) -> tuple[int, ...]:
         """() for one observation, and (n,) for a batch."""
@@ -93,23 +134,49 @@ class Encoder:
             raise InputError(f"the observation's parts have different batch sizes: {sorted(found)}")
         return found.pop()
 
+    def fits(self, space: gymnasium.Space[Any]) -> bool:
+        theirs = list(parts_of(space, bool(self.images)))
+        return len(theirs) == len(self.parts) and all(
+            (a.path, a.shape, a.choices) == (b.path, b.shape, b.choices)
+            and (a.scale == b.scale or a.channels != b.channels)
+            for a, b in zip(self.parts, theirs, strict=True)
+        )
 
-def _parts(space: gymnasium.Space[Any], path: tuple[str | int, ...]) -> Iterator[Part]:
+
+def pixels(image: Any, scale: float, xp: Any) -> Any:
+    """An image of `Features` as networks take it: float32 [batch, height, width, channels]."""
+    return image.transpose(0, 2, 3, 1).astype(xp.float32) * scale
+
+
+def parts_of(
+    space: gymnasium.Space[Any], images: bool | None, path: tuple[str | int, ...] = ()
+) -> Iterator[Part]:
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces):
-            yield from _parts(space[key], (*path, key))
+            yield from parts_of(space[key], images, (*path, key))
     elif isinstance(space, spaces.Tuple):
         for index, each in enumerate(space.spaces):
-            yield from _parts(each, (*path, index))
+            yield from parts_of(each, images, (*path, index))
     elif isinstance(space, spaces.Discrete):
         yield Part(path, (), ((int(space.start), int(space.n)),))
     elif isinstance(space, spaces.MultiDiscrete):
         pairs = zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)
         yield Part(path, space.shape, tuple(pairs))
     elif isinstance(space, spaces.Box | spaces.MultiBinary):
-        pixels = (
-            isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
-        )
-        yield Part(path, tuple(map(int, space.shape)), scale=1 / 255 if pixels else 1.0)
+        yield _array_part(space, images, path)
     else:
         raise unsupported_observations(space)
+
+
+def _array_part(space: Any, images: bool | None, path: tuple[str | int, ...]) -> Part:
+    shape, bound = tuple(map(int, space.shape)), 1.0
+    if isinstance(space, spaces.Box):
+        bound = max(-float(space.low.min(initial=0)), float(space.high.max(initial=0)))
+    in_bytes, bounded = space.dtype == np.uint8 and bound == 255, 0 < bound < 1e6
+    part = Part(path, shape, scale=1 / 255 if in_bytes else 1.0)
+    grey = len(shape) == 2 and (images or (in_bytes and min(shape) >= MIN_GREY_SIDE))
+    if not (bounded if images is None else images) or not (grey or len(shape) in (3, 4)):
+        return part
+    last = not grey and shape[-1] <= shape[-3]
+    image = replace(part, scale=1 / bound if bounded else 1.0, channels="last" if last else "first")
+    return image if min(image.planes[1:]) >= MIN_IMAGE_SIDE else part

@@ -18,8 +18,12 @@ class Layout:
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
 
     @classmethod
-    def of(cls, shapes: Shapes) -> "Layout":
-        return cls(tuple(shapes.items()))
+    def of(cls, *shapes: Shapes) -> "Layout":
+        return cls(tuple(item for each in shapes for item in each.items()))
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.shapes)
 
     def pack(self, params: Params, xp: Any = np) -> Array:
         flat: Array = xp.concatenate([params[name].reshape(-1) for name, _ in self.shapes])

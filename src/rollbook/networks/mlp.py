@@ -16,10 +16,12 @@ from rollbook.networks.layout import Params, Shapes
 class MLP:
     sizes: tuple[int, ...]  # Inputs, hidden layers, outputs.
     activation: str = "tanh"
+    name: str = ""  # Goes before its parameters' names.
 
     @cached_property
     def _names(self) -> list[tuple[str, str]]:
-        return [(f"{layer}.weight", f"{layer}.bias") for layer in range(len(self.sizes) - 1)]
+        layers = (f"{self.name}{layer}" for layer in range(len(self.sizes) - 1))
+        return [(f"{layer}.weight", f"{layer}.bias") for layer in layers]
 
     @property
     def shapes(self) -> Shapes:
@@ -44,8 +46,12 @@ class MLP:
         *hidden, (last_weight, last_bias) = self._names
         for weight, bias in hidden:
             x = xp.dot(params[weight], x) + params[bias]
-            x = xp.tanh(x) if self.activation == "tanh" else x * (x > 0)
+            x = xp.tanh(x) if self.activation == "tanh" else relu(x)
         return (xp.dot(params[last_weight], x) + params[last_bias]).T
+
+
+def relu(x: Any) -> Any:
+    return x * (x > 0)
 
 
 def orthogonal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

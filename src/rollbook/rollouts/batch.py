@@ -22,6 +22,7 @@ class Transitions(NamedTuple):
     next_obs: Any  # The true final observation, where an episode ends.
     action_masks: Any
     valid: Any  # False for reset-only rows and for padding.
+    next_action_masks: Any = None  # They mean nothing where an episode ends.
 
 
 class Labels(NamedTuple):
@@ -37,8 +38,9 @@ class Batch:
     it asks, so that the device does not wait for the host.
     """
 
-    def __init__(self, transitions: Transitions, label: Callable[[], Labels]):
+    def __init__(self, transitions: Transitions, label: Callable[[], Labels], memory: Any = None):
         self.transitions = transitions
+        self.memory = memory  # The policy's, before the first row.
         self._label = label
 
     @cached_property
@@ -65,7 +67,7 @@ class Batch:
 
 def _mapped(function: Callable[..., Any], batches: list[Batch]) -> Batch:
     transitions, labels = tree_map(function, *((each.transitions, each.labels) for each in batches))
-    return Batch(transitions, lambda: labels)
+    return Batch(transitions, lambda: labels, batches[0].memory)
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,7 +90,7 @@ class Rollout:
     def of(cls, batch: Batch, cells: Array) -> "Rollout":
         rows, envs = np.divmod(cells, batch.transitions.valid.shape[1])
         fields = batch.transitions._asdict() | batch.labels._asdict()
-        del fields["valid"], fields["delivered"]
+        del fields["valid"], fields["delivered"], fields["next_action_masks"]
         flat = tree_map(lambda array: np.asarray(array)[rows, envs], fields)
         flat["truncated"] &= ~flat["terminated"]
         return cls(**flat, env=envs)

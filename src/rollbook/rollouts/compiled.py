@@ -37,11 +37,12 @@ class CompiledPlayer(Player):
     ) -> Trace:
         assert isinstance(actor, TraceableActor)
         noise = actor.noise(rng, rows, self._envs.num_envs)
+        memory = self._carry[2]
         self._carry, trace = self._scan(actor.program, samples, actor.params, self._carry, noise)
         if jax.default_backend() != "cpu":
             for array in jax.tree.leaves(trace.steps._replace(next_obs=None)):
                 array.copy_to_host_async()
-        played: Trace = trace
+        played: Trace = trace._replace(memory=memory)
         return played
 
 
@@ -52,12 +53,18 @@ def _scan(
 
     def row(carry: Any, noise: Any) -> tuple[Any, Trace]:
         env_state, obs, state, starts = carry
-        actions, state = program.sample(params, obs, state, starts, None, noise, jnp)
+        mask = _mask_in(obs)
+        actions, state = program.sample(params, obs, state, starts, mask, noise, jnp)
         env_state, step = envs.step(env_state, program.to_env(actions, jnp))
+        step = step._replace(action_mask=_mask_in(step.obs))
         carry = env_state, step.obs, state, next_starts(starts, step)
-        return carry, kept(obs, actions, None, step, samples)
+        return carry, kept(obs, actions, mask, step, samples)
 
     return jax.lax.scan(row, carry, noise)
+
+
+def _mask_in(obs: Any) -> Any:
+    return obs["action_mask"] != 0 if isinstance(obs, dict) and "action_mask" in obs else None
 
 
 class SteppedEnvs(HostEnvs):
@@ -71,9 +78,9 @@ class SteppedEnvs(HostEnvs):
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
         self._state, obs = self._envs.reset(seed)
-        return Start(jax.device_get(obs))
+        return Start(*jax.device_get((obs, _mask_in(obs))))
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         self._state, step = self._step(self._state, actions)
-        on_host: Step = jax.tree.map(np.asarray, step)
+        on_host: Step = jax.tree.map(np.asarray, step._replace(action_mask=_mask_in(step.obs)))
         return on_host

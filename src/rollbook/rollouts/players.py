@@ -14,12 +14,13 @@ from rollbook.trees import tree_map
 
 
 class Trace(NamedTuple):
-    """What was played, as [time, env] arrays. `steps` has neither `obs` nor `action_mask`."""
+    """What was played, as [time, env] arrays. `steps` has no `obs`."""
 
     obs: Any
     actions: Any
     action_masks: Any
     steps: Step
+    memory: Any = None  # The actor's state before the first row.
 
 
 def game_over(step: Step) -> Any:
@@ -37,12 +38,9 @@ def next_starts(starts: Any, step: Step) -> Any:
 
 def kept(obs: Any, actions: Any, mask: Any, step: Step, samples: bool) -> Trace:
     """One row of a trace. Without `samples`, only what counting needs."""
-    step = step._replace(obs=None, action_mask=None)
-    return (
-        Trace(obs, actions, mask, step)
-        if samples
-        else Trace(None, None, None, step._replace(next_obs=None))
-    )
+    if samples:
+        return Trace(obs, actions, mask, step._replace(obs=None))
+    return Trace(None, None, None, step._replace(obs=None, next_obs=None, action_mask=None))
 
 
 class Player(ABC):
@@ -74,6 +72,7 @@ class HostPlayer(Player):
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
         start = self._envs.reset(seed, seed_each_episode=seed_each_episode)
         self._obs, self._mask = start.obs, start.action_mask
+        actor.check_mask(self._mask)
         self._state = actor.initial_state(self._envs.num_envs)
         self._starts: Any = (
             np.ones(self._envs.num_envs, bool) if start.starts is None else start.starts
@@ -107,7 +106,7 @@ class HostPlayer(Player):
             if actor.stateful:
                 self._starts = next_starts(self._starts, step)
             played.append(
-                (obs, actions, mask, step) if samples else kept(None, None, None, step, False)
+                (obs, actions, mask, step) if samples else kept(None, None, None, step, False)[:4]
             )
             obs, mask = step.obs, step.action_mask
             if active is not None and ends_left is not None and any(over := game_over(step)):
@@ -115,11 +114,12 @@ class HostPlayer(Player):
                 active = ends_left > 0
                 if not active.any():
                     break
+        memory = self._state
         self._obs, self._mask, self._state = obs, mask, state
         observations, choices, masks, steps = zip(*played, strict=True)
-        _, *fields, _ = zip(*steps, strict=True)
+        _, *fields = zip(*steps, strict=True)
         stacked = Step(None, *map(_stack, fields))
-        return Trace(_stack(observations), _stack(choices), _stack(masks), stacked)
+        return Trace(_stack(observations), _stack(choices), _stack(masks), stacked, memory)
 
 
 def _stack(rows: tuple[Any, ...]) -> Any:

@@ -30,6 +30,9 @@ class Actor(ABC):
     def initial_state(self, num_envs: int) -> Any:
         return None
 
+    def check_mask(self, mask: Any) -> None:  # noqa: B027 - Most take any.
+        """Raise if the actor cannot use action masks of this form."""
+
     @abstractmethod
     def noise(self, rng: np.random.Generator, rows: int, num_envs: int) -> Any:
         """One item per row."""

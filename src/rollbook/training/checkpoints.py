@@ -25,22 +25,36 @@ class Checkpoint(NamedTuple):
     arrays: dict[str, Array]
     about: dict[str, Any]
 
-    def policy(self) -> Policy:
-        network = PolicyNetwork.from_json(self.about["network"])
-        weights = {name: self.arrays[f"policy.{name}"] for name, _ in network.layout.shapes}
+    def policy(self, own_network: Any = None) -> Policy:
+        network = PolicyNetwork.from_json(self.about["network"], own_network)
+        weights = {
+            k[len("policy.") :]: v for k, v in self.arrays.items() if k.startswith("policy.")
+        }
+        if {name: array.shape for name, array in weights.items()} != dict(network.layout.shapes):
+            raise InputError(f"the weights in {self.path} do not fit {network.describe()}")
         normaliser = None
         if "normaliser.mean" in self.arrays:
             normaliser = Moments(*(self.arrays[f"normaliser.{name}"] for name in Moments._fields))
         return Policy(network, PolicyParams(network.layout.pack(weights), normaliser))
+
+    def trusted_policy(self, own_network: Any = None) -> Policy:
+        """The policy, importing any user's network that the checkpoint names."""
+        named = self.about["network"].get("custom")
+        if own_network is None and named and named.startswith("<"):
+            raise InputError(
+                f"the network {named} cannot be built again by name; in Python, pass it to "
+                "rollbook.load_policy as network="
+            )
+        return self.policy(named and (own_network or named))
 
     def learner_state(self, like: Any) -> Any:
         """The saved state, in the structure of `like`."""
         names = [name for name, _ in _named("learner", like)]
         saved = {name for name in self.arrays if name.startswith("learner.")}
         if differing := sorted(saved.symmetric_difference(names)):
-            part = differing[0].split(".")[1]
+            part = differing[0].partition(".")[2]
             raise InputError(
-                f"{self.path} was trained with other settings: only one of the runs has {part}"
+                f"{self.path} had another algorithm or other settings: only one run has {part}"
             )
         arrays = iter(self.arrays[name] for name in names)
         return tree_map(lambda _: next(arrays), like)
@@ -85,9 +99,14 @@ def load(source: PathLike, name: str = "latest") -> Checkpoint:
     return Checkpoint(path, arrays, about)
 
 
-def load_policy(run: PathLike, checkpoint: str = "latest", *, deterministic: bool = True) -> Policy:
-    """A run's "latest", "previous" or "best" policy. It runs on NumPy, and needs no JAX."""
-    return load(run, checkpoint).policy().with_mode(deterministic=deterministic)
+def load_policy(
+    run: PathLike, checkpoint: str = "latest", *, deterministic: bool = True, network: Any = None
+) -> Policy:
+    """A run's "latest", "previous" or "best" policy. It runs on NumPy, and needs no JAX.
+
+    A policy with a user's own network needs that `network` again, and JAX.
+    """
+    return load(run, checkpoint).policy(network).with_mode(deterministic=deterministic)
 
 
 def _path(folder: RunFolder, name: str) -> Path:

@@ -15,7 +15,7 @@ def check_size(settings: Settings, envs: Envs, policy: Policy) -> None:
         raise InputError(
             f"steps={settings.steps} is less than one step of num_envs={envs.num_envs}"
         )
-    width = max(policy.program.body.sizes)
+    width = max(*policy.program.body.sizes, *(part.size for part in policy.program.encoder.parts))
     if envs.num_envs * settings.rollout_steps * width > MAX_BATCH_VALUES:
         raise InputError(
             f"num_envs={envs.num_envs:,} times rollout_steps={settings.rollout_steps:,} times the "

@@ -2,55 +2,55 @@
 
 import math
 import os
-import sys
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
-from importlib import resources
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
+from rollbook.algorithms.catalogue import Algorithm
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError, unknown
-from rollbook.settings import FIELDS, Settings
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from rollbook.settings import FIELDS, Settings, applies
+from rollbook.training.tuned import presets, tomllib
 
 MAX_CONFIG_BYTES = 1 << 20
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 _FLAGS = {"true": True, "false": False}
 
 
-def configure(algorithm: str, env: Any, config: Any, keywords: Mapping[str, Any]) -> Settings:
+def configure(
+    algorithm: Algorithm, env: Any, given: Mapping[str, Any], *, images: bool = False
+) -> Settings:
+    """`given` is what `checked_settings` returned."""
     values: dict[str, Any] = {}
-    from_file = {} if config is None else _read_config(config)
-    for layer in (preset(algorithm, env), from_file, keywords):
-        for name, value in layer.items():
-            if name not in FIELDS:
-                raise unknown("setting", name, FIELDS)
-            values[name] = _checked(name, value)
-    settings = Settings(**values)
+    for table in presets(algorithm.like or "", env, images):
+        values |= {name: _checked(name, value) for name, value in table.items()}
+    env_kwargs = {**values.get("env_kwargs", {}), **given.get("env_kwargs", {})}
+    return Settings(**{**values, **given, "env_kwargs": env_kwargs})
+
+
+def checked_settings(
+    config: Any, keywords: Mapping[str, Any], algorithm: str | None = None
+) -> dict[str, Any]:
+    """What a file and keywords say. A setting that `algorithm` would pass over is an error."""
+    values = {}
+    for name, value in {**({} if config is None else _read_config(config)), **keywords}.items():
+        if name not in FIELDS:
+            raise unknown("setting", name, FIELDS)
+        value = _checked(name, value)
+        if applies(name, algorithm):
+            values[name] = value
+        elif value != FIELDS[name].default:
+            readers = ", ".join(FIELDS[name].metadata["only"])
+            raise InputError(f"{name}={value} cannot take effect in {algorithm}, only in {readers}")
     try:
-        parse_columns(settings.columns)
+        parse_columns(values.get("columns"))
     except ValueError as error:
         raise InputError(str(error)) from None
-    return settings
-
-
-def preset(algorithm: str, env: Any) -> dict[str, Any]:
-    """The tuned settings for a named env. Every library's version of a task shares them."""
-    if not isinstance(env, str):
-        return {}
-    text = (resources.files("rollbook.training") / "presets" / f"{algorithm}.toml").read_text(
-        "utf-8"
-    )
-    presets: dict[str, dict[str, Any]] = tomllib.loads(text)
-    return presets.get(env.rpartition("/")[2], {})
+    return values
 
 
 def _read_config(config: Any) -> dict[str, Any]:
@@ -77,6 +77,8 @@ def _read_config(config: Any) -> dict[str, Any]:
 
 def _checked(name: str, value: Any) -> Any:
     kind: Any = FIELDS[name].type
+    if kind is Any:  # A name, a path or an object, which is checked where it is used.
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
     if isinstance(kind, UnionType):
         if value is None or (kind != str | None and str(value).lower() == "none"):
             return None

@@ -8,7 +8,8 @@ from rollbook.envs.recipe import Recipe
 from rollbook.envs.references import is_literal, remembered
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError
-from rollbook.settings import Settings
+from rollbook.runs.folder import RunFolder
+from rollbook.settings import Settings, applies
 
 
 def recipe_of(env: Any, settings: Settings) -> Recipe:
@@ -26,7 +27,9 @@ def stored_config(algorithm: str, env: Any, settings: Settings) -> dict[str, Any
     return {
         "algorithm": algorithm,
         "env": remembered(env),
-        **vars(settings),
+        **{name: value for name, value in vars(settings).items() if applies(name, algorithm)},
+        "network": remembered(settings.network),
+        **({} if settings.teacher is None else {"teacher": _teacher(settings.teacher)}),
         "wrappers": [remembered(wrapper) for wrapper in settings.wrappers],
         "columns": columns,
         "sinks": [s if isinstance(s, str) else type(s).__name__ for s in settings.sinks],
@@ -36,6 +39,10 @@ def stored_config(algorithm: str, env: Any, settings: Settings) -> dict[str, Any
             for key, value in settings.env_kwargs.items()
         },
     }
+
+
+def _teacher(teacher: Any) -> str:
+    return str(RunFolder(teacher).path) if isinstance(teacher, str) else remembered(teacher)
 
 
 def stored_recipe(config: Mapping[str, Any]) -> Recipe:

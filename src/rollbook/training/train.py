@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.algorithms.learner import Learner
+from rollbook.algorithms.catalogue import Algorithm
+from rollbook.algorithms.learner import Learner, Pretraining
 from rollbook.envs.making import is_ready, open_envs
 from rollbook.envs.protocol import Envs, first_seed
-from rollbook.envs.recipe import Recipe
+from rollbook.envs.recipe import Recipe, check_arguments
 from rollbook.episodes.columns import keyed_by_name
 from rollbook.episodes.table import Episodes
-from rollbook.errors import InputError, require, unknown
+from rollbook.episodes.tracker import Tracker
+from rollbook.errors import InputError
 from rollbook.networks.policy import Policy
+from rollbook.networks.torso import encoder_for
+from rollbook.rollouts.batch import Batch
 from rollbook.rollouts.collector import Collector, player_for, refuse_team
 from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
 from rollbook.runs import interrupts
@@ -29,12 +34,11 @@ from rollbook.settings import Settings
 from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.terminal import TerminalSink
 from rollbook.training import checkpoints, checks
-from rollbook.training.configure import configure
+from rollbook.training.configure import checked_settings, configure
 from rollbook.training.loop import Callback, Loop
 from rollbook.training.remembering import recipe_of, stored_config
 
-ALGORITHMS = {"ppo": ("rollbook.algorithms.ppo", "PPO")}
-TRAINING_STREAM = 1
+TRAINING_STREAM, REHEARSAL_STREAM = 1, 3
 NUM_ENVS = 8
 
 
@@ -56,7 +60,7 @@ class Result:
 
 
 def train(
-    algorithm: str,
+    algorithm: Any,
     env: Any,
     *,
     config: Any = None,
@@ -71,10 +75,9 @@ def train(
     env's preset. `callback` is called with an `Iteration` after each update. Evaluations use
     `eval_env` if there is one; a ready `env` has none without it.
     """
-    algorithm = str(algorithm).lower()
-    if algorithm not in ALGORITHMS:
-        raise unknown("algorithm", algorithm, ALGORITHMS)
-    settings = configure(algorithm, env, config, keywords)
+    algorithm = Algorithm.of(algorithm)
+    given = checked_settings(config, keywords, algorithm.name)
+    settings = configure(algorithm, env, given)
     if settings.out:
         RunFolder(settings.out).check_unused()
     recipe, sinks = recipe_of(env, settings), chosen_sinks(settings.sinks)
@@ -85,6 +88,10 @@ def train(
         )
         stack.callback(envs.close)
         refuse_team(envs)
+        algorithm.check_suits(envs.observation_space, envs.action_space)
+        if encoder_for(envs.observation_space, settings.network).images:
+            settings = configure(algorithm, env, given, images=True)
+        settings = dataclasses.replace(settings, num_envs=envs.num_envs)
         evaluator: Evaluator | None
         if envs.on_device and eval_env is None and settings.eval_episodes:
             # A process may have only one simulator, so it is evaluated in, once training is over.
@@ -104,17 +111,23 @@ def train(
         if evaluator and evaluator.envs is not envs:
             checks.check_evaluation_envs(envs, evaluator.envs, actor)
         player = player_for(envs, actor)
+        offline = None
+        if isinstance(learner, Pretraining):
+            state, offline = learner.pretrain(
+                state, _rehearsal(envs, settings, play_rng), learn_rng
+            )
         partial = player.reset(
             actor, first_seed(settings.seed, TRAINING_STREAM), seed_each_episode=False
         )
 
-        settings = dataclasses.replace(settings, num_envs=envs.num_envs)
-        stored = stored_config(algorithm, env, settings)
-        name = re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", stored["env"])
-        title = f"{algorithm} on {name}"
+        stored = stored_config(algorithm.name, env, settings)
+        label, name = (
+            re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", stored[key]) for key in ("algorithm", "env")
+        )
+        title = f"{label} on {name}"
         stack.callback(interrupts.exit_on_sigterm())
         run = Run(
-            settings.out or _new_folder(algorithm, name, settings.seed),
+            settings.out or _new_folder(label, name, settings.seed),
             stored,
             tensorboard=settings.tensorboard,
             sinks=[*sinks, *[TerminalSink(title, settings.steps)] * settings.progress],
@@ -130,15 +143,36 @@ def train(
             loop = Loop(
                 name, settings, learner, state, collector, evaluator, run, learn_rng, callback
             )
+            if offline:
+                run.log(offline())
             loop.train()
     return Result(run.path, run.step, loop.policy, loop.evaluation)
 
 
-def _learner(algorithm: str, settings: Settings, envs: Envs) -> Learner:
-    module, name = ALGORITHMS[algorithm]
-    kind = getattr(require(module, "train"), name)
-    learner: Learner = kind.create(settings, envs.observation_space, envs.action_space)
+def _learner(algorithm: Algorithm, settings: Settings, envs: Envs) -> Learner:
+    if isinstance(settings.teacher, str):
+        teacher = checkpoints.load(settings.teacher).trusted_policy()
+        settings = dataclasses.replace(settings, teacher=teacher)
+    spaces = envs.observation_space, envs.action_space
+    check_arguments(algorithm.create, settings, *spaces)
+    learner: Learner = algorithm.create(settings, *spaces)
     return learner
+
+
+def _rehearsal(
+    envs: Envs, settings: Settings, rng: np.random.Generator
+) -> Callable[[Policy], Batch]:
+    """Collects outside the run: another policy's episodes are not this one's."""
+    collector: Collector | None = None
+
+    def play(actor: Policy) -> Batch:
+        nonlocal collector
+        if collector is None:
+            collector = Collector(player_for(envs, actor), Tracker(envs.num_envs), rng)
+            collector.reset(actor, first_seed(settings.seed, REHEARSAL_STREAM))
+        return collector.collect(actor, settings.rollout_steps)
+
+    return play
 
 
 def _first_state(learner: Learner, settings: Settings, envs: Envs, rng: np.random.Generator) -> Any:
@@ -146,13 +180,11 @@ def _first_state(learner: Learner, settings: Settings, envs: Envs, rng: np.rando
     if settings.init_from is None:
         return state
     checkpoint = checkpoints.load(settings.init_from)
-    theirs, ours = checkpoint.policy().program, learner.policy(state).program
+    ours = learner.policy(state).program
+    theirs = checkpoint.trusted_policy(settings.network if ours.torso.custom else None).program
     theirs.check_fits(envs.observation_space, envs.action_space)
-    if theirs.body != ours.body:
-        raise InputError(
-            f"init_from has {theirs.body.activation} layers {theirs.body.sizes[1:-1]}, but this "
-            f"run has activation={settings.activation} and hidden={settings.hidden}"
-        )
+    if (theirs.layout, theirs.body.activation) != (ours.layout, ours.body.activation):
+        raise InputError(f"init_from has {theirs.describe()}, but this run has {ours.describe()}")
     return learner.with_weights(state, checkpoint.learner_state(state))
 
 
@@ -180,7 +212,7 @@ def _evaluator(
 
 def _new_folder(algorithm: str, env: str, seed: int) -> Path:
     """Reserved by making it, so that commands started together get one each."""
-    stem = "-".join([algorithm, *re.findall(r"\w+", env), f"seed{seed}"])[:120]
+    stem = "-".join([*re.findall(r"\w+", f"{algorithm} {env}"), f"seed{seed}"])[:120]
     for number in itertools.count(1):
         path = Path("runs", stem if number == 1 else f"{stem}-{number}")
         try:

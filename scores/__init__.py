@@ -1,0 +1,1 @@
+"""Learning scores beside published figures and peers: `make scores`."""

@@ -1,0 +1,196 @@
+"""What the off-policy algorithms share: exploration, normalisers, replay, and when to update.
+
+An iteration collects its steps with one policy, then runs every update that they have earned in one
+compiled loop.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rollbook.algorithms.adam import Adam
+from rollbook.algorithms.launching import compiled
+from rollbook.algorithms.learner import Scalars, configured
+from rollbook.algorithms.returns import running_returns
+from rollbook.algorithms.scalars import Packed
+from rollbook.algorithms.updates import Rule, Sample, Update
+from rollbook.errors import InputError
+from rollbook.networks.normaliser import Moments
+from rollbook.networks.policy import Policy, PolicyParams, normalised
+from rollbook.replay.buffer import Draws, Replay, gathered
+from rollbook.rollouts.batch import Batch, Transitions
+from rollbook.settings import Settings
+
+LARGEST_RETURN = 10.0
+MAX_DRAWN_SAMPLES = 1 << 17  # For one launch.
+
+
+class Scales(NamedTuple):
+    """Replay keeps what the env gave, and these apply when it is sampled."""
+
+    obs_moments: Moments | None
+    largest_return: Any  # The largest discounted sum of rewards so far, or None.
+    running_returns: Any
+
+
+class State(NamedTuple):
+    nets: Any
+    scales: Scales
+    steps: Any  # Transitions collected. This and the next stay on the host.
+    updates: Any
+    owed: Any  # The part of an update that steps have earned but not had.
+
+
+@dataclass(frozen=True)
+class Programs:
+    rule: Rule
+    adam: Adam
+    gamma: float
+    tau: float
+    target_every: int
+
+    @compiled
+    def observe(self, scales: Scales, batch: Transitions) -> tuple[Scales, jax.Array]:
+        """The scales with this batch taken in, and whether its observations are finite."""
+        moments, largest, running = scales
+        encoder, valid = self.rule.network.encoder, batch.valid.ravel()
+        features = encoder(batch.obs, jnp)
+        if moments is not None:
+            moments = moments.updated(features.vector, valid, jnp)
+        if largest is not None:
+            # Values look past a time limit, so these sums run on through it too.
+            returns, running = running_returns(
+                batch.rewards, batch.terminated, batch.valid, running, self.gamma
+            )
+            largest = jnp.maximum(largest, jnp.abs(returns).max())
+        seen = jax.tree.leaves((features, encoder(batch.next_obs, jnp)))
+        finite = [jnp.isfinite(x).reshape(len(x), -1).all(axis=1) | ~valid for x in seen]
+        return Scales(moments, largest, running), jnp.array(finite).all()
+
+    @compiled
+    def learn(
+        self, nets: Any, scales: Scales, storage: Any, draws: Draws, noise: Any, counts: Any
+    ) -> tuple[Any, Packed]:
+        """`counts` is (updates before, updates now, progress). Returns the statistics' sums."""
+        (first, count, progress), encoder = counts, self.rule.network.encoder
+        largest = scales.largest_return
+        reward_scale = 1 if largest is None else jnp.where(largest > 0, LARGEST_RETURN / largest, 1)
+
+        @jax.jit  # Traced once, for its shapes and for the loop.
+        def step(nets: Any, number: jax.Array) -> tuple[Any, Packed]:
+            draw, normal = jax.tree.map(lambda array: array[number], (draws, noise))
+            start, end = gathered(storage, draw)
+            features, next_features = (
+                normalised(encoder.join(side.obs, jnp), scales.obs_moments, jnp)
+                for side in (start, end)
+            )
+            moves = features, start.actions, draw.rewards * reward_scale, draw.discounts
+            sample = Sample(*moves, next_features, start.masks, end.masks, start.extras, normal)
+            update = Update(first + number, progress, self.adam, self.tau, self.target_every)
+            nets, statistics = self.rule.step(nets, sample, update)
+            return nets, Packed.of({name: each.mean() for name, each in statistics.items()})
+
+        def add_step(number: jax.Array, carry: tuple[Any, Packed]) -> Any:
+            nets, report = step(carry[0], number)
+            return nets, jax.tree.map(jnp.add, carry[1], report)
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, nets, jnp.int32(0))[1])
+        learned: tuple[Any, Packed] = jax.lax.fori_loop(0, count, add_step, (nets, zeros))
+        return learned
+
+
+class OffPolicy:
+    def __init__(
+        self,
+        rule: Rule,
+        settings: Settings,
+        observations: gymnasium.Space[Any],
+        *,
+        offline_steps: int = 0,
+    ):
+        self.rule, self.settings = rule, settings
+        self.programs = configured(Programs, settings, rule=rule, adam=configured(Adam, settings))
+        iteration = (settings.num_envs or 1) * settings.rollout_steps
+        if settings.buffer_size < iteration:
+            raise InputError(
+                f"buffer_size={settings.buffer_size:,} cannot hold one iteration: num_envs times "
+                f"rollout_steps is {iteration:,}"
+            )
+        capacity = min(settings.buffer_size, settings.steps + offline_steps + iteration)
+        self.replay = Replay(rule.network, observations, capacity, iteration)
+        earned = -(-iteration // settings.train_every)
+        self._launch_size = int(max(1, min(earned, MAX_DRAWN_SAMPLES // settings.batch_size)))
+
+    def init(self, rng: np.random.Generator, num_envs: int) -> State:
+        moments = self.rule.network.first_moments(self.settings.normalise_obs)
+        largest = np.float32(0) if self.settings.normalise_reward else None
+        scales = Scales(moments, largest, np.zeros(num_envs, np.float32))
+        return State(self.rule.init(rng), scales, np.int64(0), np.int64(0), np.float64(0))
+
+    def policy(self, state: State) -> Policy:
+        settings = self.settings
+        explore = max(0.0, 1 - state.steps / max(1, settings.explore_share * settings.steps))
+        if state.steps < settings.learning_starts:
+            explore = 1.0
+        elif not settings.explore_share:
+            explore = 0.0
+        params = PolicyParams(self.rule.policy_weights(state.nets), state.scales.obs_moments)
+        return Policy(self.rule.network, params, False, explore=explore, has_jax=True)
+
+    def with_weights(self, state: State, other: State) -> State:
+        scales = other.scales._replace(running_returns=state.scales.running_returns)
+        return state._replace(nets=other.nets, scales=scales)
+
+    def update(
+        self,
+        state: State,
+        batch: Batch,
+        rng: np.random.Generator,
+        progress: float,
+        extras: Any = None,
+    ) -> tuple[State, Scalars]:
+        explore = {"charts/random_actions": self.policy(state).random_share}
+        state, finite = self.remember(state, batch, extras)
+        added = int(np.count_nonzero(batch.transitions.valid))
+        counted = min(added, max(0, state.steps + added - self.settings.learning_starts))
+        count, owed = divmod(state.owed + counted / self.settings.train_every + 1e-9, 1)
+        state = state._replace(steps=state.steps + added, owed=owed)
+        state, losses = self.learn(state, int(count), rng, progress)
+        return state, lambda: finite() | losses() | explore
+
+    def remember(self, state: State, batch: Batch, extras: Any = None) -> tuple[State, Scalars]:
+        """`extras` are more [time, env] arrays to keep with the transitions."""
+        scales, finite = self.programs.observe(state.scales, batch.transitions)
+        self.replay.add(batch, extras)
+        return state._replace(scales=scales), lambda: {} if finite else {"an observation": np.nan}
+
+    def learn(
+        self, state: State, count: int, rng: np.random.Generator, progress: float
+    ) -> tuple[State, Scalars]:
+        settings, size, reports = self.settings, self._launch_size, []
+        nets, shape = state.nets, (size, settings.batch_size)
+        for done in range(0, count, size):
+            draws = self.replay.draw(rng, shape, settings.n_step, settings.gamma)
+            noise = rng.standard_normal(
+                (size, self.rule.draws, settings.batch_size, self.rule.network.head.size),
+                np.float32,
+            )
+            counts = np.int32(state.updates + done), np.int32(min(size, count - done)), progress
+            nets, report = self.programs.learn(
+                nets, state.scales, self.replay.storage, draws, noise, counts
+            )
+            reports.append(report)
+
+        def scalars() -> dict[str, float]:
+            if not reports:
+                return {}
+            total: Packed = replace(
+                reports[0], values=sum(np.asarray(each.values) for each in reports)
+            )
+            return total.read(count) | {"charts/learning_rate": self.programs.adam.rate(progress)}
+
+        return state._replace(nets=nets, updates=state.updates + count), scalars

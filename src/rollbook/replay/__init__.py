@@ -1,0 +1,1 @@
+"""The replay buffer. Observations lie on the device; the host keeps the books."""

@@ -1,0 +1,45 @@
+"""Tuned settings, from the data files in presets/."""
+
+import sys
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from rollbook.envs.making import is_name
+from rollbook.settings import FIELDS
+
+if sys.version_info >= (3, 11):
+    import tomllib as tomllib
+else:
+    import tomli as tomllib
+
+# The first whose `envs` match serves. EnvPool's MuJoCo tasks have names like its Atari games'.
+SUITES = ("classic_control", "mujoco", "dm_control", "atari", "procgen", "minatar", "brax")
+
+
+def presets(algorithm: str, env: Any, images: bool) -> Iterator[dict[str, Any]]:
+    """Tables of settings, of which later ones win. Libraries' versions of a task share them."""
+    yield from _tables("defaults", algorithm, "images" if images else "")
+    if is_name(env):
+        task = env.rpartition("/")[2]
+        for suite in SUITES:
+            if any(fnmatchcase(name, p) for p in _file(suite)["envs"] for name in (env, task)):
+                yield from _tables(suite, algorithm, task)
+                return
+
+
+def _tables(file: str, algorithm: str, case: str) -> list[dict[str, Any]]:
+    """The algorithm's tables, then those of their inner tables whose names match `case`."""
+    own = [table for names, table in _file(file).items() if algorithm in names.split()]
+    general = [{name: table[name] for name in table.keys() & FIELDS.keys()} for table in own]
+    inner = [item for table in own for item in table.items() if item[0] not in FIELDS]
+    return general + [table for pattern, table in inner if fnmatchcase(case, pattern)]
+
+
+@cache
+def _file(name: str) -> dict[str, Any]:
+    path = resources.files("rollbook.training") / "presets" / f"{name}.toml"
+    tables: dict[str, Any] = tomllib.loads(path.read_text("utf-8"))
+    return tables

@@ -19,11 +19,11 @@ lint: .venvs/latest/ready
 bench: .venvs/latest/peers .venvs/pinned/ready
 	$(LATEST)/python -m benchmarks $(ROWS)
 
-# EnvPool's Procgen needs Qt 5, and Ray's tests need `ip` for their network namespace.
+# EnvPool needs Qt 5 for Procgen and EGL for pixels. Ray's tests need `ip` for their namespace.
 system-packages:
 	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null \
-		&& ! dpkg -s libqt5gui5 iproute2 >/dev/null 2>&1; then \
-		apt-get update -qq && apt-get install -qq -y --no-install-recommends libqt5gui5 iproute2; \
+		&& ! dpkg -s libqt5gui5 libegl1 libgl1-mesa-dri iproute2 >/dev/null 2>&1; then \
+		apt-get update -qq && apt-get install -qq -y --no-install-recommends libqt5gui5 libegl1 libgl1-mesa-dri iproute2; \
 	fi
 
 clean:

@@ -133,7 +133,7 @@ def test_a_run_can_start_from_another_runs_weights():
     second = small(Target, init_from=first.path, learning_rate=0, seed=9)
     np.testing.assert_array_equal(second.policy.params.weights, first.policy.params.weights)
     assert second.policy.params.normaliser.count == 256
-    with pytest.raises(rb.InputError, match=r"layers \(8,\).*hidden=\(4,\)"):
+    with pytest.raises(rb.InputError, match=r"layers \(8,\).*layers \(4,\)"):
         small(Target, init_from=first.path, hidden=4, out="new")
     with pytest.raises(rb.InputError, match="obs_moments"):
         small(Target, init_from=first.path, normalise_obs=False, out="new")

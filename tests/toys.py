@@ -144,3 +144,57 @@ class ScaleReward(gym.RewardWrapper):
 
     def reward(self, reward):
         return reward * self.factor
+
+
+class Constant(gym.Env):
+    """One step that pays 1 and shows nothing. Its value is 1, or 1 / (1 - gamma) if it times out."""
+
+    observation_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, ending="terminated", continuous=False):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+        self.flags = ending == "terminated", ending == "truncated"
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 1.0, *self.flags, {}
+
+
+class Cue(gym.Env):
+    """Shows one of two cues, then nothing for `delay` steps. The last action must match it."""
+
+    observation_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, delay=0, continuous=False):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = int(self.np_random.integers(2)), 0
+        return self.show(2 * self.cue - 1), {}
+
+    def step(self, action):
+        self.t += 1
+        done = self.t > self.delay
+        return self.show(0), float(done and (np.sum(action) > 0) == self.cue), done, False, {}
+
+    def show(self, sign):
+        return np.array([sign], np.float32)
+
+
+class PixelCue(Cue):
+    """The cue is the side on which a bright square lies, at any height."""
+
+    def __init__(self, side=16, continuous=False):
+        super().__init__(0, continuous)
+        self.observation_space = spaces.Box(0, 255, (side, side, 3), np.uint8)
+
+    def show(self, sign):
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        size = len(image) // 4
+        top, left = self.np_random.integers(3 * size), 3 * size * (sign > 0)
+        image[top : top + size, left : left + size] = 255 * abs(sign)
+        return image

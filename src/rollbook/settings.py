@@ -10,6 +10,11 @@ STEP_CAP = 200_000
 ENV_SETTINGS = ("env_kwargs", "wrappers", "max_episode_steps", "action_repeat")
 
 
+# Those that a resume may change.
+PER_ATTEMPT = (
+    *("steps", "checkpoint_every", "progress", "tensorboard", "sinks"),
+    *("step_cap", "workers", "ray_address"),
+)
 ON_POLICY = ("ppo", "pg", "trpo")
 VALUE_BASED = ("dqn", "c51", "qdagger")
 SOFT = ("sac", "sac-ae")
@@ -41,6 +46,9 @@ class Settings:
     steps: int = setting(1_000_000, "Env steps to train for, over all envs.", 1, 10**15)
     seed: int = setting(0, "Seeds the networks, the envs and all sampling.", 0, 2**63 - 1)
     out: str | None = setting(None, "The run folder. By default, a new one in runs/.")
+    resume: Literal["auto"] | None = setting(
+        None, "With auto, a run that is in the folder goes on, or is left alone if it is done."
+    )
     init_from: str | None = setting(
         None, "A run or checkpoint file whose networks and normalisers to start from."
     )
@@ -82,6 +90,8 @@ class Settings:
 
     # Collecting
     rollout_steps: int = setting(256, "Steps of each env in one iteration.", 1, 2**24)
+    workers: int = setting(0, "Ray actors that share the envs; 0 for this process.", 0, 4096)
+    ray_address: str | None = setting(None, "Their cluster. By default, a private local Ray.")
     batch_mode: Literal["truncate_episodes", "complete_episodes"] = on_policy(
         "truncate_episodes", "Whether an iteration cuts episodes or plays on to their ends."
     )

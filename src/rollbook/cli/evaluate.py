@@ -33,7 +33,6 @@ def run(arguments: argparse.Namespace) -> None:
     recipe = Recipe(arguments.env) if arguments.env else stored_recipe(config)
     given = given_settings(arguments)
     options = vars(recipe) | checked_settings({"step_cap": config["step_cap"]}, given)
-    del options["for_training"]
     options["env_kwargs"] = {**recipe.env_kwargs, **options["env_kwargs"]}
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         episodes = evaluate(

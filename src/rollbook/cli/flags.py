@@ -10,19 +10,19 @@ from typing import Any, Literal, get_args, get_origin
 from rollbook.errors import InputError
 from rollbook.settings import ALGORITHMS, FIELDS
 
-METAVARS: dict[Any, str] = {str | None: "PATH", Any: "NAME"}
+METAVARS: dict[Any, str] = {str | None: "TEXT", Any: "NAME", FIELDS["resume"].type: "auto"}
 ENV_HELP = (
     "A Gymnasium id, my_env.py:MyEnv, package.module:make, or a name after envpool/, gymnax/, "
     "brax/ or playground/."
 )
 
 
-def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS) -> None:
+def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS, *, defaults: bool = True) -> None:
     """A flag that is not given stays out of the namespace, so presets and files can fill it."""
     for name in names:
         field, flag = FIELDS[name], "--" + name.replace("_", "-")
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.metadata["help"]}
-        if field.default not in (None, (), dataclasses.MISSING):
+        if defaults and field.default not in (None, (), dataclasses.MISSING):
             options["help"] += f" Default: {field.default}."
         if field.metadata["only"] != ALGORITHMS:
             options["help"] += f" For {', '.join(field.metadata['only'])}."

@@ -1,5 +1,6 @@
 """Train an agent, and record every episode in a run folder."""
 
+from typing import Any
 import argparse
 import sys
 from contextlib import redirect_stdout
@@ -20,22 +21,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rollbook.sinks.tensorboard import tensorboard_command
     from rollbook.training.train import train
 
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         result = train(
             arguments.algorithm, arguments.env, config=arguments.config, **given_settings(arguments)
         )
+    report(result, arguments.json)
+
+
+def report(result: Any, as_json: bool) -> None:
+    from rollbook.sinks.tensorboard import tensorboard_command
+
     recent = result.episodes.last(100).summary()
     evaluation = None if result.evaluation is None else result.evaluation.summary()
     events = result.run.folder.tensorboard
     command = tensorboard_command(events) if events.exists() else None
-    if arguments.json:
+    if as_json:
         print_json(
             {
                 "run": result.path,
                 "steps": result.steps,
+                "resumed_at": result.resumed_at,
                 "episodes": len(result.episodes),
                 "last_100": recent.to_dict(),
                 "evaluation": evaluation and evaluation.to_dict(),
@@ -43,9 +50,12 @@ def run(arguments: argparse.Namespace) -> None:
             }
         )
         return
+    done = result.resumed_at == result.steps
+    resumed = "it was done already; a larger --steps extends it" if done else f"at step {result.resumed_at or 0:,}"
     print()
     print_rows(
         {
+            "resumed": result.resumed_at is not None and resumed,
             "trained": f"{result.steps:,} steps, {len(result.episodes):,} episodes, "
             f"in {result.run.state.time:.1f} s",
             "last episodes": recent,

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -73,12 +73,17 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
             pool = envpool.make(name, "gymnasium", num_envs=num_envs, seed=seed, **keywords)
             return EnvPool(pool, pool)
 
-    first = make(0)
-    if recipe.for_training and first.compiles:
+    return NamedPool(make(0), recipe.columns, owned=True, signal=signal, remake=make)
+
+
+class NamedPool(PoolDriver):
+    def seeded_once(self) -> Envs:
+        pool: Any = self.convention
+        if not pool.compiles:
+            return self
         from rollbook.envs.envpool_xla import XlaPool
 
-        return XlaPool(first, make, recipe.columns, signal)
-    return PoolDriver(first, recipe.columns, owned=True, signal=signal, remake=make)
+        return XlaPool(pool, cast(Any, self._remake), self._columns, self._signal)
 
 
 class EnvPool(Pool):

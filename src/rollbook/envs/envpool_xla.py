@@ -16,6 +16,8 @@ from rollbook.episodes.columns import Column, StepView
 class XlaPool(CompiledEnvs):
     """The state lives in the pool, so steps must be taken once each and in order."""
 
+    pure = False
+
     def __init__(
         self,
         first: EnvPool,

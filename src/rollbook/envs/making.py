@@ -35,12 +35,15 @@ def is_ready(env: Any) -> bool:
     return hasattr(env, "step") and not isinstance(env, type) and not compiled_adapter(env)
 
 
-def open_envs(recipe: Recipe, num_envs: int | None, default_num_envs: int) -> Envs:
-    """`num_envs` is a demand, which a ready env must meet. `default_num_envs` is only a wish."""
+def open_envs(recipe: Recipe, num_envs: int | None, default_num_envs: int, *, for_training: bool = False) -> Envs:
+    """`num_envs` is a demand, which a ready env must meet. `default_num_envs` is only a wish.
+
+    Training is seeded once, which lets some envs take a quicker way.
+    """
     count = num_envs or default_num_envs
     if is_name(recipe.env):
         if family := family_envs(recipe, count):
-            return family
+            return family.seeded_once() if for_training else family
         bases = (make_registered(recipe) for _ in range(_serial_count(count)))
         return serial_envs(bases, recipe, ours=True, owned=True)
 

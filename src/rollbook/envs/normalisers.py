@@ -1,5 +1,7 @@
 """Observation normalisers that live in a user's wrappers."""
 
+from collections.abc import Sequence
+from rollbook.errors import InputError
 import copy
 from typing import Any
 
@@ -27,3 +29,11 @@ def frozen_like(env: Any, trained: Any) -> Any:
         ):
             moments.update = lambda _: None
     return env
+
+
+def refuse_normalisers(envs: Sequence[Any]) -> None:
+    if found := [each for env in envs for each in normalisers_in(env)]:
+        raise InputError(
+            f"{type(found[0]).__name__} keeps statistics that evaluations and saved policies would "
+            "lack; remove it, and normalise_obs will do its job"
+        )

@@ -50,6 +50,10 @@ class Envs(ABC):
     on_device = False  # A simulator: looking at a step's flags would wait for its device.
     originals: Sequence[Any] = ()  # The live env objects that stepping changes.
 
+    def seeded_once(self) -> "Envs":
+        """The same envs, for a caller that will give them just one seed."""
+        return self
+
     def close(self) -> None:  # noqa: B027 - Most have nothing to free.
         """Free whatever Rollbook itself built."""
 
@@ -70,7 +74,9 @@ class HostEnvs(Envs):
 
 
 class CompiledEnvs(Envs):
-    """Envs as pure JAX functions of a state."""
+    """Envs as JAX functions of a state."""
+
+    pure = True  # Whether that state is all there is.
 
     @abstractmethod
     def reset(self, seed: int) -> tuple[Any, Any]:

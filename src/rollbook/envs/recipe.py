@@ -21,7 +21,6 @@ class Recipe:
     max_episode_steps: int | None = None
     action_repeat: int | None = None
     columns: Mapping[str, Column] = field(default_factory=dict)
-    for_training: bool = False  # Training is seeded once, which lets some envs take a quicker way.
 
     def wrap(self, env: Any) -> Any:
         """Apply the wrappers, first to last."""

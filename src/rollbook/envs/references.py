@@ -26,7 +26,7 @@ def resolve(reference: str) -> Callable[..., Any]:
     if not is_reference(target):
         raise InputError(f"{reference!r} must have the form package.module:name or file.py:Name")
     where, _, name = target.rpartition(":")
-    found: Any = _load_file(Path(where)) if where.endswith(".py") else _import(where)
+    found: Any = _load_file(Path(where)) if where.endswith(".py") else import_own(where)
     for part in name.split("."):
         if not hasattr(found, part):
             raise unknown(f"name in {where}:", part, (n for n in dir(found) if n[0] != "_"))
@@ -78,7 +78,7 @@ def _keywords(reference: str, arguments: str) -> dict[str, Any]:
     raise InputError(f"the arguments in {reference!r} must be literals by name, as in Name(size=4)")
 
 
-def _import(name: str) -> ModuleType:
+def import_own(name: str) -> ModuleType:
     # As under `python -m`, modules in the working folder can be named.
     if "" not in sys.path:
         sys.path.append("")

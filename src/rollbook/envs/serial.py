@@ -43,24 +43,35 @@ class SerialEnvs(HostEnvs):
         self._owned = owned
         self._stack = stacker(self.observation_space)
         self._seeds: Any = itertools.repeat(None)
-        self._obs: list[Any] = []
-        self._masks: list[Any] | None = None
+        self.origins: list[Any] = [None] * len(envs)  # What each env's episode began from.
+        self._obs: list[Any] = [None] * len(envs)
+        self._masks: list[Any] = [None] * len(envs)
         self._mask_methods = [_mask_method(env) for env in envs]
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
-        for scorer in filter(None, self._scorers):
-            scorer.restart()
-        starts = [env.reset(seed=seed + index) for index, env in enumerate(self.envs)]
         later = seed + self.num_envs
         self._seeds = itertools.count(later) if seed_each_episode else itertools.repeat(None)
-        self._obs = [obs for obs, _ in starts]
+        return self.restart({index: seed + index for index in range(self.num_envs)})
+
+    def restart(self, origins: Mapping[int, Any]) -> Start:
+        """Begin these envs' episodes, each from a seed or from a state of its generator."""
+        for index, origin in origins.items():
+            env, seeded = self.envs[index], isinstance(origin, int)
+            if self._scorers and (scorer := self._scorers[index]):
+                scorer.restart()
+            if origin and not seeded:
+                if self._obs[index] is None:  # Some envs make their generator when first seeded.
+                    env.reset(seed=0)
+                env.unwrapped.np_random.bit_generator.state = origin
+            obs, info = env.reset(seed=origin if seeded else None)
+            self._obs[index], self.origins[index] = obs, origin
+            self._masks[index] = self._mask(index, obs, info)
         check_shapes("the env's observation", self._obs[0], self.observation_space, ())
-        masks = [self._mask(index, *start) for index, start in enumerate(starts)]
-        self._masks = None if masks[0] is None else masks
         return Start(self._stack(self._obs), self._action_mask())
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
-        count, observations, masks = self.num_envs, self._obs, self._masks
+        count, observations = self.num_envs, self._obs
+        masks = None if self._masks[0] is None else self._masks
         rewards: list[Any] = [0.0] * count
         terminations, truncations = [False] * count, [False] * count
         plain = not self._scorers and not self._columns and self._repeat == 1
@@ -83,8 +94,11 @@ class SerialEnvs(HostEnvs):
                 # The reset may write into the same array.
                 finals[index] = obs.copy() if isinstance(obs, np.ndarray) else copy.deepcopy(obs)
                 # A finished env waits for its seed, as lives wrappers swallow a second reset.
-                if active is None or not over:
-                    obs, info = env.reset(seed=next(self._seeds) if over else None)
+                if not over:
+                    obs, info = env.reset()
+                elif active is None:
+                    self.origins[index] = _generator_state(env)
+                    obs, info = env.reset(seed=next(self._seeds))
             observations[index] = obs
             if masks and (mask := self._mask(index, obs, info)) is not None:
                 masks[index] = mask
@@ -108,7 +122,7 @@ class SerialEnvs(HostEnvs):
         return action_mask_in(obs, {"action_mask": method()} if method else info)
 
     def _action_mask(self) -> Array | None:
-        return np.array(self._masks, bool) if self._masks else None
+        return None if self._masks[0] is None else np.array(self._masks, bool)
 
     def _full_step(self, index: int, action: Any, values: Any) -> tuple[Any, float, bool]:
         """One agent step, with repeats, scoring and columns: (result, score, game over)."""
@@ -130,6 +144,11 @@ class SerialEnvs(HostEnvs):
             if done:
                 break
         return (obs, total, terminated, truncated, info), score, over
+
+
+def _generator_state(env: Any) -> Any:
+    generator = getattr(env.unwrapped, "np_random", None)
+    return generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
 
 
 def _mask_method(env: Any) -> Any:

@@ -95,7 +95,7 @@ class Replay:
         if self.storage is None and not valid.any():
             return
         if self.storage is None:
-            self._allocate(moves, extras)
+            self._prepare_for(moves, extras)
         numbers = self.added - 1 + valid.cumsum().reshape(valid.shape)
         goes_on = np.where(valid & ~(terminated | np.asarray(moves.truncated)), numbers, NONE)
         before = np.vstack([np.broadcast_to(self.open, valid.shape[1]), goes_on[:-1]])
@@ -141,7 +141,7 @@ class Replay:
         )
         return Draws(first, last, rewards, discounts * ~self.terminated[last], frames)
 
-    def _allocate(self, moves: Transitions, extras: Any) -> None:
+    def _prepare_for(self, moves: Transitions, extras: Any) -> None:
         """Only the first transitions tell which images are stacks, and whether there are masks."""
         valid = moves.valid.ravel()
         self.plan(
@@ -150,7 +150,11 @@ class Replay:
                 for part in self._encoder.images
             ]
         )
-        *sides, images = jax.eval_shape(partial(_sides, self._encoder), moves, extras)
+        self.allocate(*jax.eval_shape(partial(_sides, self._encoder), moves, extras))
+
+    def allocate(self, start: Side, end: Side, images: Any) -> None:
+        """Storage for rows like these."""
+        sides = start, end
         start, end = jax.tree.map(
             lambda a: jnp.zeros((self.capacity, *a.shape[1:]), a.dtype), sides
         )

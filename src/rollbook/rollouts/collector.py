@@ -1,5 +1,6 @@
 """Turning what a player plays into counted episodes and labelled batches."""
 
+from typing import Any
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 from rollbook.rollouts.batch import Batch, Labels, Transitions
-from rollbook.rollouts.players import HostPlayer, Player, Trace, game_over
+from rollbook.rollouts.players import HostPlayer, Player, SelfPlayingEnvs, Trace, game_over
 from rollbook.rollouts.policies import Actor, TraceableActor
 from rollbook.settings import STEP_CAP
 from rollbook.trees import tree_map
@@ -36,6 +37,8 @@ def player_for(envs: Envs, actor: Actor) -> Player:
     refuse_team(envs)
     if isinstance(actor, TraceableActor):
         actor.program.check_fits(envs.observation_space, envs.action_space)
+    if isinstance(envs, SelfPlayingEnvs):
+        return envs.player()
     if isinstance(envs, HostEnvs):
         return HostPlayer(envs)
     from rollbook.rollouts.compiled import CompiledPlayer, SteppedEnvs
@@ -53,13 +56,12 @@ class Collector:
         self, player: Player, tracker: Tracker, rng: np.random.Generator, samples: bool = True
     ):
         self.tracker = tracker
-        self.compiled = not isinstance(player, HostPlayer)
+        self.compiled = player.compiled
         self._player = player
         self._rng = rng
         self._samples = samples
-        self._episodes = np.arange(tracker.num_envs)
-        self._next_episode = tracker.num_envs
-        self._t = np.zeros(tracker.num_envs, np.int64)
+        self._follow_tracker()
+        self._overplayed = False  # Whether the envs have gone on past the rows that were counted.
         self._uncounted: tuple[Batch, Step] | None = None
         self.partial = np.zeros(tracker.num_envs, bool)
 
@@ -67,20 +69,26 @@ class Collector:
         """Only before the first block, or after `finish`: no episode may be open."""
         self.note_start(self._player.reset(actor, seed, seed_each_episode=seed_each_episode))
 
-    def note_start(self, partial: Array | None) -> None:
+    def note_start(self, partial: Array | None, cut: Array | None = None) -> None:
+        """`cut` envs have lost their open episodes."""
+        if cut is not None:
+            self.tracker.reset(cut)
+            self._follow_tracker()
         if partial is not None:
             self.partial = partial.copy()
             self.tracker.mark_partial(partial)
+
+    def saved(self) -> dict[str, Any]:
+        player = None if self._overplayed else self._player.saved()
+        return {"player": player, "rng": self._rng.bit_generator.state}
 
     def collect(self, actor: Actor, rows: int, size: int | None = None) -> Batch:
         """`rows` vector steps. A last block may be padded to `size`, which saves a compilation."""
         self.count()
         size = size or rows
-        trace = self._player.play(
-            actor, self._rng, size if self.compiled else rows, None, self._samples
-        )
-        present = None
-        if rows < size and self.compiled:
+        trace, present = self._play(actor, size if self.compiled else rows, None), None
+        self._overplayed = rows < size and self.compiled
+        if self._overplayed:
             present = np.broadcast_to(np.arange(size)[:, None] < rows, trace.steps.reward.shape)
         return self._batch(trace, present).resized(size)
 
@@ -90,12 +98,12 @@ class Collector:
         """Play each env (or each `wanted` one) to the end of its first whole episode."""
         self.count()
         ends_left = (1 + self.partial) * (True if wanted is None else wanted)
-        played = 0
+        played, self._overplayed = 0, True
         while ends_left.any():
             if played >= cap:
                 raise too_long(played)
             rows = min(self._player.finishing_rows, cap - played)
-            trace = self._player.play(actor, self._rng, rows, ends_left, self._samples)
+            trace = self._play(actor, rows, ends_left)
             over = _ends(trace.steps)
             present = over.cumsum(axis=0) - over < ends_left
             ends_left = ends_left - (over & present).sum(axis=0)
@@ -115,6 +123,17 @@ class Collector:
         self.tracker.step_block(
             score, step.terminated & over, over, step.columns, present=present, idle=step.idle
         )
+
+    def _play(self, actor: Actor, rows: int, ends_left: Array | None) -> Trace:
+        noise = actor.noise(self._rng, rows, self.tracker.num_envs)
+        trace = self._player.play(actor, noise, ends_left, self._samples)
+        self.note_start(None, trace.restarted)
+        return trace
+
+    def _follow_tracker(self) -> None:
+        tracker = self.tracker
+        self._episodes, self._t = tracker.open_ids.copy(), tracker.open_lengths.copy()
+        self._next_episode = tracker.next_id
 
     def _batch(self, trace: Trace, present: Array | None) -> Batch:
         step = trace.steps

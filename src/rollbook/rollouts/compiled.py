@@ -16,10 +16,10 @@ from rollbook.rollouts.policies import Actor, TraceableActor
 class CompiledPlayer(Player):
     """One call and one transfer per block. Observations and actions stay on the device."""
 
-    finishing_rows = 128
+    finishing_rows, compiled = 128, True
 
     def __init__(self, envs: CompiledEnvs):
-        self._envs = envs
+        self._envs, self.num_envs = envs, envs.num_envs
         self._scan = jax.jit(partial(_scan, envs), static_argnums=(0, 1))
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
@@ -27,16 +27,26 @@ class CompiledPlayer(Player):
         self._carry = (*self._envs.reset(seed), actor.initial_state(count), np.ones(count, bool))
         return None
 
-    def play(
-        self,
-        actor: Actor,
-        rng: np.random.Generator,
-        rows: int,
-        ends_left: Array | None,
-        samples: bool,
-    ) -> Trace:
+    def saved(self) -> Any:
+        if not self._envs.pure:
+            return None
+        leaves = jax.tree.leaves(self._carry)
+        return {"carry": [np.asarray(jax.random.key_data(a) if _is_key(a) else a) for a in leaves]}
+
+    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
+        cut, _ = super().restore(actor, saved, seed)
+        fresh, structure = jax.tree.flatten(self._carry)
+        arrays = (saved or {}).get("carry", ())
+        if len(arrays) != len(fresh):
+            return cut, None
+        self._carry = structure.unflatten(
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(like)) if _is_key(like) else array
+            for array, like in zip(arrays, fresh, strict=True)
+        )
+        return ~cut, None
+
+    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
         assert isinstance(actor, TraceableActor)
-        noise = actor.noise(rng, rows, self._envs.num_envs)
         memory = self._carry[2]
         self._carry, trace = self._scan(actor.program, samples, actor.params, self._carry, noise)
         if jax.default_backend() != "cpu":
@@ -61,6 +71,10 @@ def _scan(
         return carry, kept(obs, actions, mask, step, samples)
 
     return jax.lax.scan(row, carry, noise)
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _mask_in(obs: Any) -> Any:

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.envs.batching import check_shapes
-from rollbook.envs.protocol import HostEnvs, Step
+from rollbook.envs.protocol import Envs, HostEnvs, Start, Step
+from rollbook.envs.replaying import replay
+from rollbook.envs.serial import SerialEnvs
+from rollbook.rollouts.history import History
 from rollbook.episodes.devices import stack_to_host
 from rollbook.episodes.table import Array
 from rollbook.rollouts.policies import Actor
-from rollbook.trees import tree_map
+from rollbook.trees import tree_leaves, tree_map
 
 
 class Trace(NamedTuple):
@@ -21,6 +24,7 @@ class Trace(NamedTuple):
     action_masks: Any
     steps: Step
     memory: Any = None  # The actor's state before the first row.
+    restarted: Any = None  # Envs that lost their episode just before it, and began a new one.
 
 
 def game_over(step: Step) -> Any:
@@ -46,55 +50,84 @@ def kept(obs: Any, actions: Any, mask: Any, step: Step, samples: bool) -> Trace:
 class Player(ABC):
     """Holds the envs' and the actor's state between blocks, and counts nothing."""
 
+    num_envs: int
     finishing_rows: int  # A good block length when playing on to episodes' ends.
+    compiled = False
 
     @abstractmethod
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
         """Start afresh, and return the envs that are mid-episode all the same, if any."""
 
     @abstractmethod
-    def play(
-        self,
-        actor: Actor,
-        rng: np.random.Generator,
-        rows: int,
-        ends_left: Array | None,
-        samples: bool,
-    ) -> Trace:
-        """With `ends_left`, an env's rows mean nothing once it has ended that many episodes."""
+    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
+        """A row for each item of the actor's `noise`.
+
+        With `ends_left`, an env's rows mean nothing once it has ended that many episodes.
+        """
+
+    def saved(self) -> Any:
+        """A dict of data and arrays from which `restore` goes on, or None if it cannot."""
+        return None
+
+    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
+        """In place of `reset`: (the envs that had to begin anew, what `reset` returns)."""
+        return np.ones(self.num_envs, bool), self.reset(actor, seed, seed_each_episode=False)
+
+
+class SelfPlayingEnvs(Envs):
+    """Envs that are played elsewhere."""
+
+    @abstractmethod
+    def player(self) -> Player: ...
 
 
 class HostPlayer(Player):
     def __init__(self, envs: HostEnvs):
-        self._envs = envs
+        self._envs, self.num_envs = envs, envs.num_envs
         self.finishing_rows = 32 if envs.on_device else 256
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
         start = self._envs.reset(seed, seed_each_episode=seed_each_episode)
-        self._obs, self._mask = start.obs, start.action_mask
-        actor.check_mask(self._mask)
-        self._state = actor.initial_state(self._envs.num_envs)
-        self._starts: Any = (
-            np.ones(self._envs.num_envs, bool) if start.starts is None else start.starts
-        )
-        self._checked = False
+        self._begin(actor, start)
+        if seed_each_episode:  # Only training is ever resumed.
+            self._history = None
         return start.partial
 
-    def play(
-        self,
-        actor: Actor,
-        rng: np.random.Generator,
-        rows: int,
-        ends_left: Array | None,
-        samples: bool,
-    ) -> Trace:
+    def saved(self) -> Any:
+        if not self._history:
+            return None
+        assert isinstance(self._envs, SerialEnvs)
+        own = {"obs": tree_leaves(self._obs), "memory": self._state, "starts": self._starts}
+        return {**self._history.saved(), "origins": self._envs.origins, **own}
+
+    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
+        if not (isinstance(self._envs, SerialEnvs) and "origins" in (saved or ())):
+            return super().restore(actor, saved, seed)
+        start, continued = replay(self._envs, saved, seed)
+        self._begin(actor, start._replace(starts=saved["starts"] | ~continued))
+        assert self._history is not None
+        self._history.restore(saved, continued)
+        self._state = saved["memory"]
+        return ~continued, None
+
+    def _begin(self, actor: Actor, start: Start) -> None:
+        self._obs, self._mask = start.obs, start.action_mask
+        actor.check_mask(self._mask)
+        self._state = actor.initial_state(self.num_envs)
+        self._starts: Any = np.ones(self.num_envs, bool) if start.starts is None else start.starts
+        self._checked = False
+        self._history = History(self.num_envs) if isinstance(self._envs, SerialEnvs) else None
+
+    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
         envs, obs, mask, state = self._envs, self._obs, self._mask, self._state
         active = None
         if ends_left is not None and not envs.on_device:
             ends_left, active = ends_left.copy(), ends_left > 0
         played = []
-        for noise in actor.noise(rng, rows, envs.num_envs):
-            actions, state = actor.sample(obs, state, self._starts, mask, noise)
+        if ends_left is not None:  # The envs are then reset before they play again.
+            self._history = None
+        for draw in noise:
+            actions, state = actor.sample(obs, state, self._starts, mask, draw)
             if not self._checked:
                 check_shapes("the policy's action", actions, envs.action_space, (envs.num_envs,))
             step = envs.step(actor.to_env(actions), active)
@@ -119,7 +152,10 @@ class HostPlayer(Player):
         observations, choices, masks, steps = zip(*played, strict=True)
         _, *fields = zip(*steps, strict=True)
         stacked = Step(None, *map(_stack, fields))
-        return Trace(_stack(observations), _stack(choices), _stack(masks), stacked, memory)
+        trace = Trace(_stack(observations), _stack(choices), _stack(masks), stacked, memory)
+        if self._history is not None:
+            self._history.add(actor.to_env(trace.actions), stacked.reward, game_over(stacked))
+        return trace
 
 
 def _stack(rows: tuple[Any, ...]) -> Any:

@@ -1,7 +1,9 @@
 """Checkpoints: safetensors files of arrays, described in JSON. Nothing is pickled."""
 
+import math
+import zlib
+from contextlib import contextmanager
 import json
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,17 +63,15 @@ class Checkpoint(NamedTuple):
 
 
 def save(folder: RunFolder, name: str, policy: Policy, state: Any, about: dict[str, Any]) -> None:
-    """Atomically. Saving "latest" keeps the one before as "previous"."""
+    """Atomically."""
     params = policy.program.layout.unpack(np.asarray(policy.params.weights))
     arrays = [*_named("policy", params), *_named("normaliser", policy.params.normaliser)]
     arrays += _named("learner", state)
     about = {"format": FORMAT_VERSION, "network": policy.program.to_json(), **about}
-    data = safetensors.numpy.save(dict(arrays), {"rollbook": json.dumps(about)})
-    path = _path(folder, name)
-    if name == "latest" and path.exists():
-        with path.open("rb") as old, replacing(_path(folder, "previous")) as file:
-            shutil.copyfileobj(old, file)
-    with replacing(path) as file:
+    metadata = {"rollbook": json.dumps(about)}
+    metadata["crc32"] = _checksum(metadata["rollbook"], dict(arrays))
+    data = safetensors.numpy.save(dict(arrays), metadata)
+    with replacing(path_of(folder, name)) as file:
         file.write(data)
 
 
@@ -83,20 +83,52 @@ def load(source: PathLike, name: str = "latest") -> Checkpoint:
     path = folder.path
     if not path.is_file():
         folder.read_manifest()
-        path = _path(folder, name)
+        path = path_of(folder, name)
         if not path.exists():
-            others = [each for each in NAMES if _path(folder, each).exists()]
+            others = [each for each in NAMES if path_of(folder, each).exists()]
             hint = f"it has {', '.join(others)}" if others else "it has no checkpoints"
             raise NoRunError(f"{folder.path} has no {name} checkpoint; {hint}")
+    with _opened(path) as (file, metadata):
+        described = json.loads(metadata["rollbook"])
+        if described["format"] > FORMAT_VERSION:
+            raise InputError(f"{path} has format version {described['format']}; upgrade Rollbook")
+        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - No dict.
+        if metadata.get("crc32", found := _checksum(metadata["rollbook"], arrays)) != found:
+            raise ValueError("it fails its checksum")
+    return Checkpoint(path, arrays, described)
+
+
+def about(path: Path) -> dict[str, Any]:
+    """A checkpoint's description, without its arrays."""
+    with _opened(path) as (_, metadata):
+        described: dict[str, Any] = json.loads(metadata["rollbook"])
+        return described
+
+
+def best_mean(folder: RunFolder) -> float:
+    """The evaluation mean that a policy must reach to become `best`."""
+    try:
+        return float(about(path_of(folder, "best"))["evaluation"]["mean"])
+    except InputError:
+        return -math.inf
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            about = json.loads((file.metadata() or {})["rollbook"])
-            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - No dict.
-    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            yield file, file.metadata() or {}
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged, or not a Rollbook checkpoint: {error}") from None
-    if about["format"] > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {about['format']}; upgrade Rollbook")
-    return Checkpoint(path, arrays, about)
+
+
+def _checksum(description: str, arrays: dict[str, Array]) -> str:
+    checksum = zlib.crc32(description.encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].tobytes(), zlib.crc32(name.encode(), checksum))
+    return f"{checksum:08x}"
 
 
 def load_policy(
@@ -109,7 +141,7 @@ def load_policy(
     return load(run, checkpoint).policy(network).with_mode(deterministic=deterministic)
 
 
-def _path(folder: RunFolder, name: str) -> Path:
+def path_of(folder: RunFolder, name: str) -> Path:
     return folder.checkpoints / f"{name}.safetensors"
 
 

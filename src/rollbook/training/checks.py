@@ -1,7 +1,6 @@
 """What training refuses, before it makes a run folder."""
 
 from rollbook.envs.layers import walk
-from rollbook.envs.normalisers import normalisers_in
 from rollbook.envs.protocol import Envs
 from rollbook.errors import InputError
 from rollbook.networks.policy import Policy
@@ -20,14 +19,6 @@ def check_size(settings: Settings, envs: Envs, policy: Policy) -> None:
         raise InputError(
             f"num_envs={envs.num_envs:,} times rollout_steps={settings.rollout_steps:,} times the "
             f"widest layer ({width:,}) is past the limit of {MAX_BATCH_VALUES:,} values a batch"
-        )
-
-
-def check_wrappers(envs: Envs) -> None:
-    if found := [each for env in envs.originals[:1] for each in normalisers_in(env)]:
-        raise InputError(
-            f"{type(found[0]).__name__} keeps statistics that evaluations and saved policies would "
-            "lack; remove it, and normalise_obs will do its job"
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def _checked(name: str, value: Any) -> Any:
     kind: Any = FIELDS[name].type
     if kind is Any:  # A name, a path or an object, which is checked where it is used.
         return os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(kind, UnionType):
+    if get_origin(kind) in (Union, UnionType):
         if value is None or (kind != str | None and str(value).lower() == "none"):
             return None
         (kind,) = set(get_args(kind)) - {NoneType}
@@ -103,7 +103,7 @@ def _checked(name: str, value: Any) -> Any:
         return os.fspath(value)
     if origin is Mapping and isinstance(value, Mapping):
         return dict(value)
-    wanted = {bool: "true or false", str: "a path"}.get(kind, "a table of names and values")
+    wanted = {bool: "true or false", str: "text"}.get(kind, "a table of names and values")
     raise InputError(f"{name} must be {wanted}, not {value!r}")
 
 

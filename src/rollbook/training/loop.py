@@ -1,8 +1,7 @@
 """The one training loop: collect, update, record. It serves every algorithm and kind of env."""
 
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -22,8 +21,9 @@ from rollbook.runs.run import Run
 from rollbook.settings import Settings
 from rollbook.training import checkpoints
 from rollbook.training.faults import bad_input, bad_scalar
+from rollbook.training.saver import Saver, crossed
+from rollbook.training.stopping import StopRequest
 
-CHECKPOINT_SECONDS = 60
 EVALUATION_STREAM = 2
 
 
@@ -55,6 +55,16 @@ Callback = Callable[[Iteration], Any]
 
 
 @dataclass
+class Position:
+    """How far the loop has come."""
+
+    step: int = 0  # That the learner has learned up to.
+    iterations: int = 0
+    evaluated_step: int = 0
+    stopped: bool = False  # By a callback or a target, before the last step.
+
+
+@dataclass
 class Loop:
     name: str
     settings: Settings
@@ -65,15 +75,15 @@ class Loop:
     run: Run
     rng: np.random.Generator
     callback: Callback | None
+    stop_request: StopRequest
+    at: Position = field(default_factory=Position)
 
     def __post_init__(self) -> None:
-        self.iterations = 0
         self.evaluation: Episodes | None = None
-        self._learned_step = 0  # The step that `state` has learned up to.
-        self._evaluated_step = self._saved_step = 0
-        self._saved_time = time.monotonic()
-        self._best = -np.inf
+        self._saver = Saver(self.run.folder, self.settings.checkpoint_every, self.at.step)
+        self._best = checkpoints.best_mean(self.run.folder)
         self._next_batch: Batch | None = None
+        self._between_iterations = True
 
     @property
     def policy(self) -> Policy:
@@ -82,60 +92,84 @@ class Loop:
     def train(self) -> None:
         """However it ends, the last state that was good is saved as the latest."""
         try:
-            while self._rows_left() > 0 and self._iterate():
-                pass
-            if self._evaluated_step < self._learned_step:
+            while self._rows_left() > 0 and not self.at.stopped:
+                if self._next_batch is None:
+                    self.stop_request.obey()
+                self._iterate()
+            if self.at.evaluated_step < self.at.step:
                 self._evaluate()
-        finally:
-            if self._saved_step < self._learned_step or not self._saved_step:
-                self._save("latest")
+        except BaseException:
+            self.save(must=False)
+            raise
+        self.save(must=True)
+
+    def save(self, *, must: bool) -> None:
+        """Only between iterations do the learner, the envs and the rows all agree."""
+        snapshot = None
+        if self._between_iterations:
+            snapshot = self._snapshot
+        self._saver.save(self.policy, self.state, asdict(self.at), snapshot, must=must)
+
+    def _snapshot(self) -> tuple[dict[str, Any], Any]:
+        data = {
+            "run": self.run.state_dict(),
+            "collector": self.collector.saved(),
+            "rng": self.rng.bit_generator.state,
+        }
+        if (replay := getattr(self.learner, "replay", None)) is None:
+            return data, ()
+        from rollbook.replay.saving import saved
+
+        data["replay"], pieces = saved(replay)
+        return data, pieces
 
     def _rows_left(self) -> int:
         return (self.settings.steps - self.run.step) // self.collector.tracker.num_envs
 
-    def _iterate(self) -> bool:
-        """One iteration. Returns whether to go on."""
-        settings, run, start = self.settings, self.run, self.run.step
-        batch = self._next_batch or self._collect(self.state)
+    def _iterate(self) -> None:
+        settings, run, at, start = self.settings, self.run, self.at, self.run.step
+        self._between_iterations = False
+        batch, self._next_batch = self._next_batch or self._collect(self.state), None
         state, read_scalars = self.learner.update(
             self.state, batch, self.rng, start / settings.steps
         )
         self.collector.count()
-        # A device can play on while the host reads results. An unused batch is never counted.
-        ahead = self.collector.compiled and settings.batch_mode == "truncate_episodes"
-        self._next_batch = self._collect(state) if ahead and self._rows_left() > 0 else None
+        every = settings.steps // 10 if settings.eval_every is None else settings.eval_every
+        evaluate = crossed(every, at.evaluated_step, run.step) or self._rows_left() <= 0
+        save = self._saver.due(run.step)
+        # A device can play on while the host reads results, unless the loop might pause here.
+        pause = evaluate or save or self.callback or self.stop_request.signal
+        if self.collector.compiled and settings.batch_mode == "truncate_episodes" and not pause:
+            self._next_batch = self._collect(state)
         scalars = read_scalars()
         if fault := bad_input(batch, start, observations=False):
             raise self._stopped(fault)
         if fault := bad_scalar(scalars):
             cause = bad_input(batch, start, observations=True)
             raise self._stopped(cause or f"{fault} in the update at step {run.step:,}")
-        self.state, self._learned_step = state, run.step
+        self.state, at.step = state, run.step
         run.log(scalars)
 
-        every = settings.steps // 10 if settings.eval_every is None else settings.eval_every
-        due = self._crossed(every, self._evaluated_step) or self._rows_left() <= 0
-        evaluation = self._evaluate() if due else None
-        go_on = not (evaluation and self._reached_target(evaluation.summary()))
+        evaluation = self._evaluate() if evaluate else None
+        at.stopped = bool(evaluation and self._reached_target(evaluation.summary()))
+        at.iterations += 1
         if self.callback:
             seen = run.step, run.end_iteration(), scalars, evaluation, self.policy, run, batch
-            iteration = Iteration(self.iterations, *seen)
-            self.iterations += 1
-            self.callback(iteration)
-            go_on = go_on and not iteration.stopped
+            self._between_iterations = True
+            self.callback(iteration := Iteration(at.iterations - 1, *seen))
+            at.stopped |= iteration.stopped
         else:
             run.mark_iteration()
-            self.iterations += 1
-        if self._checkpoint_due():
-            self._save("latest")
-        return go_on
+            self._between_iterations = self._next_batch is None
+        if save:
+            self.save(must=False)
 
     def _collect(self, state: Any) -> Batch:
         settings, collector, actor = self.settings, self.collector, self.learner.policy(state)
         if settings.batch_mode == "truncate_episodes":
             rows = min(settings.rollout_steps, self._rows_left())
             return collector.collect(actor, rows, settings.rollout_steps)
-        if self.iterations:  # Envs that cannot be paused have run on past their last counted row.
+        if self.at.iterations:  # Envs that cannot be paused have run on past their last counted row.
             collector.reset(actor, int(self.rng.integers(MAX_SEED)))
         rows = settings.rollout_steps - 1
         blocks = [collector.collect(actor, rows)] if rows else []
@@ -145,7 +179,7 @@ class Loop:
         return batch.resized(1 << (used - 1).bit_length())
 
     def _evaluate(self) -> Episodes | None:
-        settings = self.settings
+        settings, at = self.settings, self.at
         if self.evaluator is None:
             return None
         policy = self.policy.with_mode(deterministic=settings.eval_deterministic)
@@ -153,10 +187,11 @@ class Loop:
         seed = first_seed(settings.seed, EVALUATION_STREAM)
         played = self.evaluator(policy, settings.eval_episodes, seed)
         self.evaluation = self.run.add_evaluation(played, action_mode(policy, None))
-        self._evaluated_step, summary = self.run.step, played.summary()
+        at.evaluated_step, summary = self.run.step, played.summary()
         if summary.mean is not None and not summary.invalid and summary.mean >= self._best:
-            self._best = summary.mean
-            self._save("best", evaluation=summary.to_dict())
+            about = {"step": at.step, "iterations": at.iterations, "evaluation": summary.to_dict()}
+            if self._saver.save_best(self.policy, self.state, about):
+                self._best = summary.mean
         return self.evaluation
 
     def _reached_target(self, summary: Summary) -> bool:
@@ -165,22 +200,8 @@ class Loop:
             return False
         return summary.mean >= target and not summary.invalid
 
-    def _crossed(self, every: int, since: int) -> bool:
-        return every > 0 and self.run.step // every > since // every
-
-    def _checkpoint_due(self) -> bool:
-        if self.settings.checkpoint_every is None:
-            return time.monotonic() - self._saved_time >= CHECKPOINT_SECONDS
-        return self._crossed(self.settings.checkpoint_every, self._saved_step)
-
-    def _save(self, name: str, **about: Any) -> None:
-        about |= {"step": self._learned_step, "iterations": self.iterations}
-        if name == "latest":
-            self._saved_step, self._saved_time = self._learned_step, time.monotonic()
-        checkpoints.save(self.run.folder, name, self.policy, self.state, about)
-
     def _stopped(self, fault: str) -> NonFiniteError:
         return NonFiniteError(
             f"training on {self.name} stopped: {fault}; the last good checkpoint, from step "
-            f"{self._learned_step:,}, is in {self.run.folder.checkpoints}"
+            f"{self.at.step:,}, is in {self.run.folder.checkpoints}"
         )

@@ -1,7 +1,7 @@
 """How a run remembers its env, so that it can be built again."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from rollbook.envs.recipe import Recipe
@@ -9,7 +9,7 @@ from rollbook.envs.references import is_literal, remembered
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError
 from rollbook.runs.folder import RunFolder
-from rollbook.settings import Settings, applies
+from rollbook.settings import FIELDS, Settings, applies
 
 
 def recipe_of(env: Any, settings: Settings) -> Recipe:
@@ -19,7 +19,7 @@ def recipe_of(env: Any, settings: Settings) -> Recipe:
     )
 
 
-def stored_config(algorithm: str, env: Any, settings: Settings) -> dict[str, Any]:
+def stored_config(algorithm: str, env: Any, settings: Settings, eval_env: Any) -> dict[str, Any]:
     columns = {
         name: f"{column.source}:{column.reduce}" if isinstance(column.source, str) else "<function>"
         for name, column in parse_columns(settings.columns).items()
@@ -27,6 +27,7 @@ def stored_config(algorithm: str, env: Any, settings: Settings) -> dict[str, Any
     return {
         "algorithm": algorithm,
         "env": remembered(env),
+        **({} if eval_env is None else {"eval_env": remembered(eval_env)}),
         **{name: value for name, value in vars(settings).items() if applies(name, algorithm)},
         "network": remembered(settings.network),
         **({} if settings.teacher is None else {"teacher": _teacher(settings.teacher)}),
@@ -39,6 +40,31 @@ def stored_config(algorithm: str, env: Any, settings: Settings) -> dict[str, Any
             for key, value in settings.env_kwargs.items()
         },
     }
+
+
+def stored_settings(config: Mapping[str, Any], but: Collection[str]) -> dict[str, Any]:
+    """The run's settings as `train` takes them, leaving out those that the caller has."""
+    ways_back: dict[str, Callable[[Any], Any]] = {
+        "network": by_name,
+        "teacher": by_name,
+        "wrappers": lambda wrappers: list(map(by_name, wrappers)),
+        "columns": lambda columns: {name: by_name(spec) for name, spec in columns.items()},
+        "sinks": lambda sinks: [name for name in sinks if name.islower()],  # Not objects' classes.
+        "env_kwargs": lambda _: {
+            key: ast.literal_eval(by_name(text)) for key, text in config["env_literals"].items()
+        },
+    }
+    names = (config.keys() & FIELDS.keys()) - set(but)
+    return {name: ways_back.get(name, lambda same: same)(config[name]) for name in names}
+
+
+def by_name(text: Any) -> Any:
+    if isinstance(text, str) and text.startswith("<"):
+        raise InputError(
+            f"the run was made with {text}, which cannot be built again by name; "
+            'call rollbook.train as before, with resume="auto"'
+        )
+    return text
 
 
 def _teacher(teacher: Any) -> str:

@@ -1,10 +1,9 @@
-"""`rollbook.train`: checks everything, and only then makes the run folder."""
+"""`rollbook.train` and `rollbook.resume`: check everything, and only then touch the run folder."""
 
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,40 +13,37 @@ import numpy as np
 
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.algorithms.learner import Learner, Pretraining
-from rollbook.envs.making import is_ready, open_envs
-from rollbook.envs.protocol import Envs, first_seed
-from rollbook.envs.recipe import Recipe, check_arguments
+from rollbook.envs.protocol import first_seed
+from rollbook.envs.references import remembered
 from rollbook.episodes.columns import keyed_by_name
 from rollbook.episodes.table import Episodes
-from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 from rollbook.networks.policy import Policy
 from rollbook.networks.torso import encoder_for
-from rollbook.rollouts.batch import Batch
-from rollbook.rollouts.collector import Collector, player_for, refuse_team
-from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
-from rollbook.runs import interrupts
-from rollbook.runs.folder import RunFolder
+from rollbook.rollouts.collector import Collector, player_for
+from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.runs.reading import RunData, read
 from rollbook.runs.run import Run
 from rollbook.settings import Settings
 from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.terminal import TerminalSink
-from rollbook.training import checkpoints, checks
+from rollbook.training import checkpoints, checks, setup
 from rollbook.training.configure import checked_settings, configure
-from rollbook.training.loop import Callback, Loop
-from rollbook.training.remembering import recipe_of, stored_config
+from rollbook.training.loop import Callback, Loop, Position
+from rollbook.training.remembering import by_name, recipe_of, stored_config, stored_settings
+from rollbook.training.resuming import Resumption, check_same_run, last_good
+from rollbook.training.stopping import StopRequest
 
-TRAINING_STREAM, REHEARSAL_STREAM = 1, 3
-NUM_ENVS = 8
+TRAINING_STREAM = 1
 
 
 @dataclass
 class Result:
     path: Path
     steps: int
-    policy: Policy  # The last one, taking the likeliest action.
+    policy: Policy  # The last one, taking the best action.
     evaluation: Episodes | None  # Of that policy.
+    resumed_at: int | None = None  # The step that this attempt began from. `steps`, if it was done.
 
     @cached_property
     def run(self) -> RunData:
@@ -68,7 +64,7 @@ def train(
     eval_env: Any = None,
     **keywords: Any,
 ) -> Result:
-    """Train, and record the run in a new folder.
+    """Train, and record the run in a new folder. With `resume="auto"`, go on with one that exists.
 
     `env` is a name, a function that makes one env, or a ready env. Keywords are the fields of
     `Settings`; they override `config` (a TOML file, a mapping or a `Settings`), which overrides the
@@ -78,143 +74,153 @@ def train(
     algorithm = Algorithm.of(algorithm)
     given = checked_settings(config, keywords, algorithm.name)
     settings = configure(algorithm, env, given)
-    if settings.out:
-        RunFolder(settings.out).check_unused()
+    out = settings.out or (_usual_folder(algorithm, env, settings.seed) if settings.resume else None)
+    if not (settings.resume and RunFolder(out or "").manifest.exists()):
+        if out:
+            RunFolder(out).check_unused()
+        return _attempt(algorithm, env, given, out, callback, eval_env)
+
+    folder = RunFolder(out or "")
+    manifest = folder.read_manifest()
+    stored, asked = manifest["config"], stored_config(algorithm.name, env, settings, eval_env)
+    named = {"algorithm", "env", "eval_env", *given, *["env_literals"] * ("env_kwargs" in given)}
+    check_same_run(folder, stored, {name: asked[name] for name in named & asked.keys()})
+    given = checked_settings(stored_settings(stored, but=given), {}, algorithm.name) | given
+    if manifest["status"] == "finished" and given["steps"] <= stored["steps"]:
+        return _finished(folder, given.get("network"))
+    return _attempt(algorithm, env, given, out, callback, eval_env, stored["steps"])
+
+
+def resume(run: PathLike, *, callback: Callback | None = None, **keywords: Any) -> Result:
+    """Go on from a run's last checkpoint. A larger `steps` extends it, also if it has finished.
+
+    It imports the code that the run names. For code with no name, call `train` as before with
+    `resume="auto"`.
+    """
+    stored = RunFolder(run).read_manifest()["config"]
+    if "env_literals" not in stored:
+        raise InputError(f"{run} was not trained by Rollbook; reopen it with Run(resume=...)")
+    algorithm, env, eval_env = (by_name(stored.get(key)) for key in ("algorithm", "env", "eval_env"))
+    keywords |= {"out": run, "resume": "auto", "callback": callback, "eval_env": eval_env}
+    return train(algorithm, env, **keywords)
+
+
+def _attempt(
+    algorithm: Algorithm,
+    env: Any,
+    given: dict[str, Any],
+    out: PathLike | None,
+    callback: Callback | None,
+    eval_env: Any,
+    steps_before: int | None = None,  # What the stored run was to train for, if there is one.
+) -> Result:
+    settings = configure(algorithm, env, given)
     recipe, sinks = recipe_of(env, settings), chosen_sinks(settings.sinks)
+    last = last_good(RunFolder(out)) if out and steps_before else None
+    at = _position(last, settings, steps_before)
 
     with ExitStack() as stack:
-        envs = open_envs(
-            dataclasses.replace(recipe, for_training=True), settings.num_envs, NUM_ENVS
-        )
-        stack.callback(envs.close)
-        refuse_team(envs)
+        maker = setup.EnvMaker(settings, stack)
+        envs = maker.for_training(recipe)
         algorithm.check_suits(envs.observation_space, envs.action_space)
         if encoder_for(envs.observation_space, settings.network).images:
             settings = configure(algorithm, env, given, images=True)
         settings = dataclasses.replace(settings, num_envs=envs.num_envs)
-        evaluator: Evaluator | None
-        if envs.on_device and eval_env is None and settings.eval_episodes:
-            # A process may have only one simulator, so it is evaluated in, once training is over.
-            checks.check_nothing_needs_evaluation(
-                settings, "a simulator is evaluated only at the end"
-            )
+        evaluator = maker.evaluator(recipe, eval_env, envs)
+        if evaluator and evaluator.envs is envs:
             settings = dataclasses.replace(settings, eval_every=0)
-            evaluator = Evaluator(envs, recipe.columns, settings.step_cap)
-        else:
-            evaluator = _evaluator(recipe, eval_env, settings, stack)
-        learner = _learner(algorithm, settings, envs)
+        learner = setup.make_learner(algorithm, settings, envs)
         init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)
-        state = _first_state(learner, settings, envs, init_rng)
+        state = learner.init(init_rng, envs.num_envs)
         actor = learner.policy(state)
         checks.check_size(settings, envs, actor)
-        checks.check_wrappers(envs)
         if evaluator and evaluator.envs is not envs:
             checks.check_evaluation_envs(envs, evaluator.envs, actor)
-        player = player_for(envs, actor)
-        offline = None
-        if isinstance(learner, Pretraining):
-            state, offline = learner.pretrain(
-                state, _rehearsal(envs, settings, play_rng), learn_rng
-            )
-        partial = player.reset(
-            actor, first_seed(settings.seed, TRAINING_STREAM), seed_each_episode=False
-        )
 
-        stored = stored_config(algorithm.name, env, settings)
-        label, name = (
-            re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", stored[key]) for key in ("algorithm", "env")
-        )
-        title = f"{label} on {name}"
-        stack.callback(interrupts.exit_on_sigterm())
+        player, seed, offline = player_for(envs, actor), first_seed(settings.seed, TRAINING_STREAM), None
+        if last:
+            state, saved = _restored(learner, state, last, learn_rng), last.snapshot.data["collector"]
+            play_rng.bit_generator.state = saved["rng"]
+            cut, partial = player.restore(actor, saved["player"], first_seed(seed, at.step))
+        else:
+            state = setup.with_first_weights(learner, state, settings, envs)
+            if isinstance(learner, Pretraining):
+                play = setup.rehearsal(envs, settings, play_rng)
+                state, offline = learner.pretrain(state, play, learn_rng)
+            cut, partial = None, player.reset(actor, seed, seed_each_episode=False)
+
+        label, name = _short(algorithm.name), _short(remembered(env))
+        stop_request = stack.enter_context(StopRequest())
         run = Run(
-            settings.out or _new_folder(label, name, settings.seed),
-            stored,
+            out or _new_folder(_usual_folder(algorithm, env, settings.seed)),
+            stored_config(algorithm.name, env, settings, eval_env),
+            resume=last.snapshot.data["run"] if last else "restart" if steps_before else False,
             tensorboard=settings.tensorboard,
-            sinks=[*sinks, *[TerminalSink(title, settings.steps)] * settings.progress],
+            sinks=[*sinks, *[TerminalSink(f"{label} on {name}", settings.steps)] * settings.progress],
         )
         # Some faults of an env show only at its first step.
-        stack.callback(lambda: None if run.step else run.folder.discard())
+        stack.callback(lambda: None if run.step or steps_before or offline else run.folder.discard())
         with run:
-            tracker = run.tracker(
-                envs.num_envs, columns=keyed_by_name(recipe.columns), reward=envs.reward
-            )
+            columns = keyed_by_name(recipe.columns)
+            tracker = run.tracker(envs.num_envs, "same_step", columns, envs.reward, continues=bool(last))
             collector = Collector(player, tracker, play_rng)
-            collector.note_start(partial)
-            loop = Loop(
-                name, settings, learner, state, collector, evaluator, run, learn_rng, callback
-            )
+            collector.note_start(partial, cut)
+            parts = learner, state, collector, evaluator, run, learn_rng, callback, stop_request
+            resumed_at, loop = run.step if steps_before else None, Loop(name, settings, *parts, at)
             if offline:
                 run.log(offline())
+                loop.save(must=False)
             loop.train()
-    return Result(run.path, run.step, loop.policy, loop.evaluation)
+    evaluation = loop.evaluation if loop.evaluation is not None else _last_evaluation(run.path)
+    return Result(run.path, run.step, loop.policy, evaluation, resumed_at)
 
 
-def _learner(algorithm: Algorithm, settings: Settings, envs: Envs) -> Learner:
-    if isinstance(settings.teacher, str):
-        teacher = checkpoints.load(settings.teacher).trusted_policy()
-        settings = dataclasses.replace(settings, teacher=teacher)
-    spaces = envs.observation_space, envs.action_space
-    check_arguments(algorithm.create, settings, *spaces)
-    learner: Learner = algorithm.create(settings, *spaces)
-    return learner
+def _position(last: Resumption | None, settings: Settings, steps_before: int | None) -> Position:
+    if last is None:
+        return Position()
+    at = Position(*(last.checkpoint.about[field.name] for field in dataclasses.fields(Position)))
+    if settings.steps < min(at.step, steps_before or 0):
+        raise InputError(f"steps={settings.steps:,}, but the run has trained for {at.step:,}")
+    at.stopped &= settings.steps <= (steps_before or 0)
+    return at
 
 
-def _rehearsal(
-    envs: Envs, settings: Settings, rng: np.random.Generator
-) -> Callable[[Policy], Batch]:
-    """Collects outside the run: another policy's episodes are not this one's."""
-    collector: Collector | None = None
+def _restored(learner: Learner, like: Any, last: Resumption, rng: np.random.Generator) -> Any:
+    data = last.snapshot.data
+    rng.bit_generator.state = data["rng"]
+    if (replay := getattr(learner, "replay", None)) is not None:
+        from rollbook.replay.saving import restore
 
-    def play(actor: Policy) -> Batch:
-        nonlocal collector
-        if collector is None:
-            collector = Collector(player_for(envs, actor), Tracker(envs.num_envs), rng)
-            collector.reset(actor, first_seed(settings.seed, REHEARSAL_STREAM))
-        return collector.collect(actor, settings.rollout_steps)
-
-    return play
+        restore(replay, data["replay"], last.snapshot.pieces)
+    return last.checkpoint.learner_state(like)
 
 
-def _first_state(learner: Learner, settings: Settings, envs: Envs, rng: np.random.Generator) -> Any:
-    state = learner.init(rng, envs.num_envs)
-    if settings.init_from is None:
-        return state
-    checkpoint = checkpoints.load(settings.init_from)
-    ours = learner.policy(state).program
-    theirs = checkpoint.trusted_policy(settings.network if ours.torso.custom else None).program
-    theirs.check_fits(envs.observation_space, envs.action_space)
-    if (theirs.layout, theirs.body.activation) != (ours.layout, ours.body.activation):
-        raise InputError(f"init_from has {theirs.describe()}, but this run has {ours.describe()}")
-    return learner.with_weights(state, checkpoint.learner_state(state))
+def _finished(folder: RunFolder, network: Any) -> Result:
+    checkpoint = checkpoints.load(folder.path)
+    step = checkpoint.about["step"]
+    policy = checkpoint.trusted_policy(network)
+    return Result(folder.path, step, policy, _last_evaluation(folder.path), step)
 
 
-def _evaluator(
-    recipe: Recipe, eval_env: Any, settings: Settings, stack: ExitStack
-) -> Evaluator | None:
-    why_not = None
-    if not settings.eval_episodes:
-        why_not = "eval_episodes is 0"
-    elif eval_env is None and is_ready(recipe.env):
-        why_not = "evaluating in the ready env would disturb training; pass eval_env"
-    if why_not:
-        checks.check_nothing_needs_evaluation(settings, why_not)
-        return None
-    if eval_env is not None:
-        own = is_ready(eval_env) or is_ready(recipe.env)
-        recipe = (
-            Recipe(eval_env, columns=recipe.columns)
-            if own
-            else dataclasses.replace(recipe, env=eval_env)
-        )
-    envs = open_envs(recipe, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
-    return Evaluator(stack.enter_context(closing(envs)), recipe.columns, settings.step_cap)
+def _last_evaluation(path: Path) -> Episodes | None:
+    played = read(path).evaluations
+    return played.where(evaluation=played["evaluation"][-1]) if len(played) else None
 
 
-def _new_folder(algorithm: str, env: str, seed: int) -> Path:
+def _short(reference: str) -> str:
+    """Without a file's folders."""
+    return re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", reference)
+
+
+def _usual_folder(algorithm: Algorithm, env: Any, seed: int) -> Path:
+    words = re.findall(r"\w+", f"{_short(algorithm.name)} {_short(remembered(env))}")
+    return Path("runs", f"{'-'.join(words)[:100]}-seed{seed}")
+
+
+def _new_folder(usual: Path) -> Path:
     """Reserved by making it, so that commands started together get one each."""
-    stem = "-".join([*re.findall(r"\w+", f"{algorithm} {env}"), f"seed{seed}"])[:120]
     for number in itertools.count(1):
-        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        path = usual if number == 1 else usual.with_name(f"{usual.name}-{number}")
         try:
             path.mkdir(parents=True)
         except FileExistsError:

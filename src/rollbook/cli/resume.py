@@ -1,0 +1,23 @@
+"""Go on with a run from its last checkpoint, or extend a finished one."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from rollbook.cli.flags import add_settings, given_settings
+from rollbook.cli.train import report
+from rollbook.settings import PER_ATTEMPT
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="RUN")
+    add_settings(parser, PER_ATTEMPT, defaults=False)
+    parser.epilog = "A setting that is not given stays as the run had it."
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rollbook.training.train import resume
+
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        result = resume(arguments.path, **given_settings(arguments))
+    report(result, arguments.json)

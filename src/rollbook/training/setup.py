@@ -1,0 +1,105 @@
+"""Making and checking the parts of a training run. Nothing here writes to the disk."""
+
+from rollbook.envs.normalisers import refuse_normalisers
+import dataclasses
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+
+from rollbook.algorithms.catalogue import Algorithm
+from rollbook.algorithms.learner import Learner
+from rollbook.envs.making import is_ready, open_envs
+from rollbook.envs.protocol import Envs, first_seed
+from rollbook.envs.recipe import Recipe, check_arguments
+from rollbook.episodes.tracker import Tracker
+from rollbook.errors import InputError, require
+from rollbook.networks.policy import Policy
+from rollbook.rollouts.batch import Batch
+from rollbook.rollouts.collector import Collector, player_for, refuse_team
+from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
+from rollbook.settings import Settings
+from rollbook.training import checkpoints, checks
+
+NUM_ENVS = 8
+REHEARSAL_STREAM = 3
+
+
+class EnvMaker:
+    """Opens envs here or on Ray's workers, and has `stack` close them."""
+
+    def __init__(self, settings: Settings, stack: ExitStack):
+        self._settings, self._stack, self._open = settings, stack, open_envs
+        if settings.workers:
+            workers = require("rollbook.workers.pool", "ray")
+            pool = workers.Pool(settings.workers, settings.ray_address)
+            self._open = stack.enter_context(closing(pool)).open_envs
+        elif settings.ray_address:
+            raise InputError("ray_address cannot take effect without workers")
+
+    def for_training(self, recipe: Recipe) -> Envs:
+        settings = self._settings
+        usual = max(NUM_ENVS, settings.workers)
+        envs = self._open(recipe, settings.num_envs, usual, for_training=True)
+        self._stack.callback(envs.close)
+        refuse_team(envs)
+        refuse_normalisers(envs.originals[:1])
+        return envs
+
+    def evaluator(self, recipe: Recipe, eval_env: Any, training: Envs) -> Evaluator | None:
+        settings, why_not = self._settings, None
+        if not settings.eval_episodes:
+            why_not = "eval_episodes is 0"
+        elif eval_env is None and training.on_device:
+            # A process may have only one simulator, so it is evaluated in, once training is over.
+            why = "a simulator is evaluated only at the end"
+            checks.check_nothing_needs_evaluation(settings, why)
+            return Evaluator(training, recipe.columns, settings.step_cap)
+        elif eval_env is None and is_ready(recipe.env):
+            why_not = "evaluating in the ready env would disturb training; pass eval_env"
+        if why_not:
+            checks.check_nothing_needs_evaluation(settings, why_not)
+            return None
+        if eval_env is not None and (is_ready(eval_env) or is_ready(recipe.env)):
+            recipe = Recipe(eval_env, columns=recipe.columns)
+        elif eval_env is not None:
+            recipe = dataclasses.replace(recipe, env=eval_env)
+        envs = self._open(recipe, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
+        self._stack.callback(envs.close)
+        return Evaluator(envs, recipe.columns, settings.step_cap)
+
+
+def make_learner(algorithm: Algorithm, settings: Settings, envs: Envs) -> Learner:
+    if isinstance(settings.teacher, str):
+        teacher = checkpoints.load(settings.teacher).trusted_policy()
+        settings = dataclasses.replace(settings, teacher=teacher)
+    spaces = envs.observation_space, envs.action_space
+    check_arguments(algorithm.create, settings, *spaces)
+    learner: Learner = algorithm.create(settings, *spaces)
+    return learner
+
+
+def with_first_weights(learner: Learner, state: Any, settings: Settings, envs: Envs) -> Any:
+    if settings.init_from is None:
+        return state
+    checkpoint, ours = checkpoints.load(settings.init_from), learner.policy(state).program
+    theirs = checkpoint.trusted_policy(settings.network if ours.torso.custom else None).program
+    theirs.check_fits(envs.observation_space, envs.action_space)
+    if (theirs.layout, theirs.body.activation) != (ours.layout, ours.body.activation):
+        raise InputError(f"init_from has {theirs.describe()}, but this run has {ours.describe()}")
+    return learner.with_weights(state, checkpoint.learner_state(state))
+
+
+def rehearsal(envs: Envs, settings: Settings, rng: np.random.Generator) -> Callable[[Policy], Batch]:
+    """Collects outside the run: another policy's episodes are not this one's."""
+    collector: Collector | None = None
+
+    def play(actor: Policy) -> Batch:
+        nonlocal collector
+        if collector is None:
+            collector = Collector(player_for(envs, actor), Tracker(envs.num_envs), rng)
+            collector.reset(actor, first_seed(settings.seed, REHEARSAL_STREAM))
+        return collector.collect(actor, settings.rollout_steps)
+
+    return play

@@ -1,0 +1,58 @@
+"""What a resume needs beside a checkpoint's weights: nested data and arrays, in one zip file.
+
+It is NumPy's .npz, whose members have checksums, and it is read with pickling off.
+"""
+
+import json
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError
+from rollbook.runs.folder import replacing
+
+ARRAY = "$array"
+
+
+class Snapshot(NamedTuple):
+    data: dict[str, Any]  # Lists come back as tuples.
+    pieces: Mapping[str, Array]  # Read when asked for.
+
+
+def write(path: Path, data: Mapping[str, Any], pieces: Iterable[tuple[str, Array]]) -> None:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+
+        def store(name: str, array: Any) -> str:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+            return name
+
+        text = json.dumps(data, default=lambda a: {ARRAY: store(str(len(archive.filelist)), a)})
+        archive.writestr("data.json", text)
+        for name, piece in pieces:
+            store(name, piece)
+
+
+def read(path: Path) -> Snapshot:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if member := archive.testzip():
+                raise ValueError(f"{member} fails its checksum")
+        members = np.load(path, allow_pickle=False)
+        return Snapshot(_restored(json.loads(members["data.json"]), members), members)
+    except (OSError, EOFError, ValueError, KeyError, NotImplementedError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _restored(value: Any, members: Mapping[str, Array]) -> Any:
+    if isinstance(value, list):
+        return tuple(_restored(item, members) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if ARRAY in value:
+        return members[value[ARRAY]]
+    return {key: _restored(item, members) for key, item in value.items()}

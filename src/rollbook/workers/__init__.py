@@ -1,0 +1,1 @@
+"""Envs that are played in other processes, on Ray."""

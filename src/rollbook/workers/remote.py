@@ -1,0 +1,124 @@
+"""One batch of envs, whose slices lie on workers and are played in step.
+
+Blocks are joined along their env axis, so all workers' episodes meet on the one tracker's clock.
+Noise is drawn by the driver, so it does not depend on how the envs are shared out.
+"""
+
+import dataclasses
+import itertools
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rollbook.envs.protocol import first_seed
+from rollbook.episodes.table import Array
+from rollbook.errors import RollbookError
+from rollbook.rollouts.players import Player, SelfPlayingEnvs, Trace
+from rollbook.rollouts.policies import Actor
+from rollbook.trees import tree_map
+
+if TYPE_CHECKING:
+    from rollbook.workers.pool import Pool
+
+
+class RemoteEnvs(SelfPlayingEnvs, Player):
+    finishing_rows = 256
+
+    def __init__(self, pool: "Pool", key: int, source: Any, count: int, for_training: bool):
+        self.num_envs, self._pool, self._key = count, pool, key
+        self._source, self._for_training = source, for_training
+        workers = min(pool.size, count)
+        edges = [count * number // workers for number in range(workers + 1)]
+        self._slices = [slice(*pair) for pair in itertools.pairwise(edges)]
+        self._opened_on = [-1] * workers  # The generation of each worker that has these envs.
+        self._seed, self._each_episode, self._blocks = 0, False, 0
+        (self.observation_space, self.action_space, self.reward), *_ = self._gather(lambda *_: [])
+
+    def player(self) -> Player:
+        self._pool.share_code()  # A user's network may have been imported since.
+        return self
+
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
+        self._seed, self._each_episode, actor = seed, seed_each_episode, _on_host(actor)
+        partial = self._gather(lambda handle, envs, _: [self._reset(handle, envs, actor, seed)])
+        return self._mask(partial)
+
+    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
+        actor, restarted = _on_host(actor), np.zeros(self.num_envs, bool)
+        self._blocks += 1
+        # An evaluation's episodes begin again as they were. Training never repeats its starts.
+        seed = self._seed if self._each_episode else first_seed(self._seed, self._blocks)
+
+        def call(handle: Any, envs: slice, new: bool) -> list[Any]:
+            restarted[envs] |= new
+            first = [self._reset(handle, envs, actor, seed)] if new else []
+            left = None if ends_left is None else ends_left[envs]
+            return [*first, handle.play.remote(self._key, actor, noise[:, envs], left, samples)]
+
+        traces: list[Trace] = self._gather(call)
+        rows = max(len(trace.steps.reward) for trace in traces)
+
+        def joined(*blocks: Array) -> Array:
+            # A slice whose episodes are all over stops early.
+            widths = ([(0, rows - len(a))] + [(0, 0)] * (a.ndim - 1) for a in blocks)
+            whole = (a if len(a) == rows else np.pad(a, w) for a, w in zip(blocks, widths, strict=True))
+            return np.concatenate(list(whole), axis=1)
+
+        memory = tree_map(lambda *each: np.concatenate(each), *(trace.memory for trace in traces))
+        moves = tree_map(joined, *(trace[:4] for trace in traces))
+        return Trace(*moves, memory=memory, restarted=restarted if restarted.any() else None)
+
+    def saved(self) -> Any:
+        # A new worker has no episodes to save. It is left to `play` to find that it is new.
+        before = list(self._opened_on)
+
+        def call(handle: Any, envs: slice, new: bool) -> list[Any]:
+            return [self._pool.ray.put(None) if new else handle.saved.remote(self._key)]
+
+        slices, self._opened_on = self._gather(call), before
+        return {"slices": slices}
+
+    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
+        self._seed, actor, slices = seed, _on_host(actor), (saved or {}).get("slices", ())
+        if len(slices) != len(self._slices):
+            return super().restore(actor, None, seed)
+
+        def call(handle: Any, envs: slice, new: bool) -> list[Any]:
+            own = slices[self._slices.index(envs)]
+            return [handle.restore.remote(self._key, actor, own, seed, envs.start)]
+
+        cut, partial = zip(*self._gather(call), strict=True)
+        return np.concatenate(cut), self._mask(partial)
+
+    def close(self) -> None:
+        with suppress(RollbookError):
+            self._gather(lambda handle, *_: [handle.close.remote(self._key)])
+
+    def _reset(self, handle: Any, envs: slice, actor: Actor, seed: int) -> Any:
+        return handle.reset.remote(self._key, actor, seed, envs.start, self._each_episode)
+
+    def _gather(self, call: Any) -> list[Any]:
+        """`call` gets a worker's handle, its slice, and whether its envs have only now been made."""
+
+        def with_envs(number: int, handle: Any) -> list[Any]:
+            envs, generation = self._slices[number], self._pool.generations[number]
+            new, self._opened_on[number] = self._opened_on[number] != generation, generation
+            options = *self._source, envs.stop - envs.start, self._for_training
+            opening = [handle.open.remote(self._key, *options)] if new else []
+            return [*opening, *call(handle, envs, new)]
+
+        return self._pool.gather(range(len(self._slices)), with_envs)
+
+    def _mask(self, parts: Any) -> Array | None:
+        if all(part is None for part in parts):
+            return None
+        mask = np.zeros(self.num_envs, bool)
+        for envs, part in zip(self._slices, parts, strict=True):
+            mask[envs] = False if part is None else part
+        return mask
+
+
+def _on_host(policy: Any) -> Any:
+    """A copy that holds only NumPy arrays, so that a worker need not import JAX."""
+    return dataclasses.replace(policy, params=tree_map(np.asarray, policy.params), has_jax=False)

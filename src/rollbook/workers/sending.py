@@ -1,0 +1,53 @@
+"""Sending the user's own code to workers, which may not have its files."""
+
+import dataclasses
+import site
+import sys
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from rollbook.envs.making import is_name, is_ready
+from rollbook.envs.recipe import Recipe
+from rollbook.envs.references import import_own, resolve
+from rollbook.errors import InputError
+
+
+def portable(recipe: Recipe) -> tuple[Recipe, Any]:
+    """The recipe with code in place of its names, and the spec of any id that a user registered."""
+    if is_ready(recipe.env):
+        raise InputError("workers make their own envs; give a name or a function, not a ready env")
+    env, spec = recipe.env, None
+    if is_name(env):
+        module, _, env = env.rpartition(":")
+        if module:
+            import_own(module)  # That registers the id.
+        spec = gymnasium.registry.get(env)
+        if spec and isinstance(spec.entry_point, str):
+            spec = dataclasses.replace(spec, entry_point=_if_own(spec.entry_point))
+    elif isinstance(env, str):
+        env = resolve(env)
+    wrappers = [resolve(each) if isinstance(each, str) else each for each in recipe.wrappers]
+    return dataclasses.replace(recipe, env=env, wrappers=wrappers), spec
+
+
+def send_own_modules_whole(cloudpickle: Any) -> None:
+    """Have Ray copy the code of every imported module that is not installed, not just its name."""
+    for name, module in list(sys.modules.items()):
+        if _is_own(name, module):
+            cloudpickle.register_pickle_by_value(module)
+
+
+def _if_own(entry_point: str) -> Any:
+    return entry_point if entry_point.startswith("gymnasium.") else load_env_creator(entry_point)
+
+
+def _is_own(name: str, module: Any) -> bool:
+    attributes = getattr(module, "__dict__", {})
+    file, package = attributes.get("__file__"), name.partition(".")[0]
+    if not isinstance(file, str) or attributes.get("__name__") != name or package == "rollbook":
+        return False
+    installed = sys.prefix, sys.base_prefix, site.getusersitepackages()
+    return Path(file).is_absolute() and file.endswith(".py") and not file.startswith(installed)

@@ -1,0 +1,56 @@
+"""What runs in a worker: slices of env batches, each with its player. It counts nothing."""
+
+import os
+import signal
+from typing import Any
+
+import gymnasium
+
+from rollbook.envs.making import open_envs
+from rollbook.envs.normalisers import refuse_normalisers
+from rollbook.envs.protocol import CompiledEnvs, Envs, first_seed
+from rollbook.envs.recipe import Recipe
+from rollbook.episodes.devices import to_host
+from rollbook.rollouts.collector import player_for, refuse_team
+from rollbook.rollouts.players import Player
+from rollbook.trees import tree_map
+
+
+class Worker:
+    def __init__(self, home: str | None):
+        if home:  # A Ray that Rollbook starts has a home folder of its own.
+            os.environ["HOME"] = home
+        # Ctrl-C reaches the whole process group, and the driver has an iteration to finish.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self._envs: dict[int, Envs] = {}
+        self._players: dict[int, Player] = {}
+
+    def open(self, key: int, recipe: Recipe, spec: Any, count: int, for_training: bool) -> Any:
+        if spec:
+            gymnasium.registry[spec.id] = spec
+        envs = self._envs[key] = open_envs(recipe, count, count, for_training=for_training)
+        refuse_team(envs)
+        if for_training:
+            refuse_normalisers(envs.originals[:1])
+        return envs.observation_space, envs.action_space, envs.reward
+
+    def reset(self, key: int, actor: Any, seed: int, first: int, each_episode: bool) -> Any:
+        """`first` is this slice's place in the whole batch."""
+        self._players[key] = self._players.get(key) or player_for(self._envs[key], actor)
+        # A compiled env's later episodes count on from its seed, into the next slice's.
+        apart = first and not each_episode and isinstance(self._envs[key], CompiledEnvs)
+        seed = first_seed(seed, first) if apart else seed + first
+        return self._players[key].reset(actor, seed, seed_each_episode=each_episode)
+
+    def play(self, key: int, *arguments: Any) -> Any:
+        return tree_map(to_host, self._players[key].play(*arguments))
+
+    def saved(self, key: int) -> Any:
+        return self._players[key].saved()
+
+    def restore(self, key: int, actor: Any, saved: Any, seed: int, first: int) -> Any:
+        self._players[key] = player_for(self._envs[key], actor)
+        return self._players[key].restore(actor, saved, first_seed(seed, first))
+
+    def close(self, key: int) -> None:
+        self._envs.pop(key).close()

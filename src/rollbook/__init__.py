@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from rollbook.sinks.wandb import WandbSink as WandbSink
     from rollbook.training.checkpoints import load_policy as load_policy
     from rollbook.training.train import train as train
+    from rollbook.training.train import resume as resume
+    from rollbook.sweeps.sweep import sweep as sweep
 
 __version__ = "0.1.0"
 
@@ -57,6 +59,8 @@ _MODULES = {
     "MlflowSink": "sinks.mlflow",
     "WandbSink": "sinks.wandb",
     "train": "training.train",
+    "resume": "training.train",
+    "sweep": "sweeps.sweep",
 }
 __all__ = list(_MODULES)
 

@@ -54,16 +54,16 @@ def _mapping(name: str, items: list[str]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for item in items:
         key, equals, value = item.partition("=")
-        if isinstance(whole := _literal(item), dict):
+        if isinstance(whole := literal(item), dict):
             mapping |= whole
         elif equals and not key.startswith("{"):
-            mapping[key] = _literal(value)
+            mapping[key] = literal(value)
         else:
             raise InputError(f"{name} takes KEY=VALUE pairs or one JSON object, not {item!r}")
     return mapping
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     """A JSON or Python literal, or else the text itself."""
     for parse in (json.loads, ast.literal_eval):
         try:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rollbook import __version__
-from rollbook.cli import doctor, evaluate, show, train
+from rollbook.cli import doctor, evaluate, resume, show, sweep, train
 from rollbook.errors import InputError, RollbookError, unknown
 from rollbook.text import printable
 
-COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "show": show, "doctor": doctor}
+COMMANDS: dict[str, Any] = {"train": train, "resume": resume, "sweep": sweep, "eval": evaluate, "show": show, "doctor": doctor}
 
 
 class Parser(argparse.ArgumentParser):

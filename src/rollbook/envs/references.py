@@ -1,5 +1,6 @@
 """Naming users' code in a way that a run can remember: `package.module:name` or `file.py:Name`."""
 
+import re
 import ast
 import functools
 import importlib
@@ -58,6 +59,10 @@ def remembered(code: Any) -> str:
         return f"<{(name or type(code).__name__).rpartition('.')[2].strip('<>')}>"
     lone_file = module.__file__ and "." not in module.__name__ and not hasattr(module, "__path__")
     return f"{module.__file__ if lone_file else module.__name__}:{name}"
+
+
+def without_folders(reference: str) -> str:
+    return re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", reference)
 
 
 def is_literal(value: Any) -> bool:

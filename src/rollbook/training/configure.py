@@ -37,7 +37,7 @@ def checked_settings(
 ) -> dict[str, Any]:
     """What a file and keywords say. A setting that `algorithm` would pass over is an error."""
     values = {}
-    for name, value in {**({} if config is None else _read_config(config)), **keywords}.items():
+    for name, value in {**read_config(config), **keywords}.items():
         if name not in FIELDS:
             raise unknown("setting", name, FIELDS)
         value = _checked(name, value)
@@ -53,11 +53,11 @@ def checked_settings(
     return values
 
 
-def _read_config(config: Any) -> dict[str, Any]:
+def read_config(config: Any) -> dict[str, Any]:
     if isinstance(config, Settings):
         return vars(config)
-    if isinstance(config, Mapping):
-        return dict(config)
+    if isinstance(config, Mapping | None):
+        return dict(config or {})
     path = Path(config).expanduser()
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:

@@ -1,5 +1,7 @@
 """Letting Ctrl-C and SIGTERM stop training between iterations, where it can be resumed exactly."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 import signal
 import sys
 import threading
@@ -10,22 +12,13 @@ DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SI
 
 
 class StopRequest:
-    """Notes the first signal, and obeys a second Ctrl-C at once. A program's own handlers stay."""
+    """Notes the first signal, and obeys a second Ctrl-C at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._taken: list[signal.Signals] = []
 
-    def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
-            self._taken = [n for n, default in DEFAULTS.items() if signal.getsignal(n) is default]
-        for number in self._taken:
-            signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        for number in self._taken:
-            signal.signal(number, DEFAULTS[number])
+    def listening(self) -> AbstractContextManager[None]:
+        return _handling(DEFAULTS, self._note)
 
     def obey(self) -> None:
         if self.signal == signal.SIGINT:
@@ -38,3 +31,22 @@ class StopRequest:
         again, self.signal = self.signal == number == signal.SIGINT, number
         if again:
             self.obey()
+
+
+def exit_on_sigterm() -> AbstractContextManager[None]:
+    """Let SIGTERM unwind the program, as Ctrl-C does."""
+    return _handling([signal.SIGTERM], lambda number, _: sys.exit(128 + number))
+
+
+@contextmanager
+def _handling(signals: Iterable[signal.Signals], handler: Any) -> Iterator[None]:
+    """Only where the program has no handler of its own, and only in the main thread."""
+    in_main = threading.current_thread() is threading.main_thread()
+    taken = [each for each in signals if in_main and signal.getsignal(each) is DEFAULTS[each]]
+    for number in taken:
+        signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, DEFAULTS[number])

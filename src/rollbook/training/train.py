@@ -14,7 +14,7 @@ import numpy as np
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.algorithms.learner import Learner, Pretraining
 from rollbook.envs.protocol import first_seed
-from rollbook.envs.references import remembered
+from rollbook.envs.references import remembered, without_folders
 from rollbook.episodes.columns import keyed_by_name
 from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError
@@ -149,8 +149,8 @@ def _attempt(
                 state, offline = learner.pretrain(state, play, learn_rng)
             cut, partial = None, player.reset(actor, seed, seed_each_episode=False)
 
-        label, name = _short(algorithm.name), _short(remembered(env))
-        stop_request = stack.enter_context(StopRequest())
+        label, name = without_folders(algorithm.name), without_folders(remembered(env))
+        stack.enter_context((stop_request := StopRequest()).listening())
         run = Run(
             out or _new_folder(_usual_folder(algorithm, env, settings.seed)),
             stored_config(algorithm.name, env, settings, eval_env),
@@ -207,13 +207,8 @@ def _last_evaluation(path: Path) -> Episodes | None:
     return played.where(evaluation=played["evaluation"][-1]) if len(played) else None
 
 
-def _short(reference: str) -> str:
-    """Without a file's folders."""
-    return re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", reference)
-
-
 def _usual_folder(algorithm: Algorithm, env: Any, seed: int) -> Path:
-    words = re.findall(r"\w+", f"{_short(algorithm.name)} {_short(remembered(env))}")
+    words = re.findall(r"\w+", f"{without_folders(algorithm.name)} {without_folders(remembered(env))}")
     return Path("runs", f"{'-'.join(words)[:100]}-seed{seed}")
 
 

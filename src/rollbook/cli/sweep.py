@@ -1,0 +1,65 @@
+"""Train algorithms × envs × settings × seeds. Run again, it does what is left."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from rollbook.cli.flags import add_settings, given_settings, literal
+from rollbook.cli.output import print_json, print_rows
+from rollbook.errors import InputError
+from rollbook.settings import FIELDS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument("file", nargs="?", metavar="FILE", help="The same, as TOML. Flags win.")
+    parser.add_argument("--algorithms", metavar="ALGO", **several)
+    parser.add_argument("--envs", metavar="ENV", **several)
+    parser.add_argument("--seeds", metavar="N", help="A count, or as in 0-4 or 3 7 9.", **several)
+    about = "As in learning_rate=1e-3,3e-4 or 'hidden=[64,64],[256]'."
+    parser.add_argument("--vary", metavar="SETTING=VALUES", help=about, **several)
+    parser.add_argument("--jobs", type=int, metavar="N", help="Runs at once. Default: one a core.")
+    about = "Train only this run, from 0, as one task of a job array."
+    parser.add_argument("--index", type=int, metavar="N", help=about)
+    parser.add_argument("--list", action="store_true", help="Only print the runs.")
+    add_settings(parser, [name for name in FIELDS if name != "resume"], defaults=False)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rollbook.sweeps.sweep import planned_runs, sweep
+
+    axes = {
+        "algorithms": arguments.algorithms,
+        "envs": arguments.envs,
+        "seeds": arguments.seeds and " ".join(arguments.seeds),
+        "vary": arguments.vary and dict(map(_varied, arguments.vary)),
+    }
+    keywords = given_settings(arguments) | {name: value for name, value in axes.items() if value}
+    out, planned = planned_runs(arguments.file, keywords)
+    if arguments.list:
+        if arguments.json:
+            print_json({"runs": [job._asdict() for job in planned]})
+        else:
+            print_rows({str(number): job.path.name for number, job in enumerate(planned)})
+        return 0
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        outcomes = sweep(arguments.file, jobs=arguments.jobs, index=arguments.index, **keywords)
+    statuses = [outcome.status for outcome in outcomes]
+    if arguments.json:
+        print_json({"out": out, "runs": [outcome._asdict() for outcome in outcomes]})
+    else:
+        counts = (f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+        errors = {outcome.path: outcome.error for outcome in outcomes}
+        print_rows({"runs": ", ".join(counts), "sweep": out})
+        if any(errors.values()):
+            print_rows(errors)
+    return int("failed" in statuses)
+
+
+def _varied(item: str) -> tuple[str, list[Any]]:
+    name, equals, values = item.partition("=")
+    if not equals:
+        raise InputError(f"--vary takes SETTING=VALUE,VALUE, not {item!r}")
+    listed = literal(f"[{values}]")
+    return name.lower().replace("-", "_"), listed if isinstance(listed, list) else values.split(",")

@@ -1,0 +1,116 @@
+"""From a sweep's description to its list of runs. Everything is checked before any starts."""
+
+import itertools
+import math
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollbook.algorithms.catalogue import Algorithm
+from rollbook.envs.references import is_literal, remembered, without_folders
+from rollbook.errors import InputError
+from rollbook.settings import applies
+from rollbook.training.configure import checked_settings
+
+MAX_RUNS = 100_000
+MAX_NAME = 120
+
+
+class Job(NamedTuple):
+    algorithm: str
+    env: str
+    settings: dict[str, Any]
+
+    @property
+    def path(self) -> Path:
+        return Path(self.settings["out"])
+
+
+def plan(
+    out: Path,
+    algorithms: Any,
+    envs: Any,
+    seeds: Any,
+    vary: Mapping[str, Any],
+    fixed: Mapping[str, Any],
+) -> list[Job]:
+    """An algorithm gets only the settings that it reads. A run's name does not depend on the rest."""
+    names = [Algorithm.of(_named(each)).name for each in _listed("algorithms", algorithms)]
+    places = [_named(each) for each in _listed("envs", envs)]
+    fixed = checked_settings(None, fixed)
+    grid = {
+        name: [checked_settings(None, {name: value})[name] for value in _listed(name, values)]
+        for name, values in sorted(vary.items())
+    }
+    _check_settings(names, fixed, grid, seeds)
+    numbers = _seeds(seeds) if seeds is not None else [fixed.get("seed", 0)]
+    if (count := math.prod(map(len, [names, places, numbers, *grid.values()]))) > MAX_RUNS:
+        raise InputError(f"the sweep has {count:,} runs; the limit is {MAX_RUNS:,}")
+
+    jobs = {}
+    # Seeds vary slowest, so a sweep that is part-way done has tried everything.
+    for seed, algorithm, env in itertools.product(numbers, names, places):
+        own = {name: values for name, values in grid.items() if applies(name, algorithm)}
+        base = {name: value for name, value in fixed.items() if applies(name, algorithm)}
+        for values in itertools.product(*own.values()):
+            varied = dict(zip(own, values, strict=True))
+            path = str(out / f"{_name(algorithm, env, varied)}-seed{seed}")
+            job = Job(algorithm, env, base | varied | {"seed": seed, "out": path, "resume": "auto"})
+            if jobs.setdefault(path.lower(), job) != job:
+                raise InputError(f"two different runs would both be called {Path(path).name}")
+    return list(jobs.values())
+
+
+def _check_settings(
+    algorithms: list[str], fixed: dict[str, Any], grid: dict[str, list[Any]], seeds: Any
+) -> None:
+    for name, value in (fixed | grid).items():
+        if not any(applies(name, algorithm) for algorithm in algorithms):
+            raise InputError(f"{name} cannot take effect in {', '.join(algorithms)}")
+        if not is_literal(value):
+            raise InputError(f"a sweep's {name} must be plain data or names, not {value!r}")
+    for name in grid.keys() & {"seed", "out", "resume", *fixed}:
+        raise InputError(f"{name} cannot be varied: the sweep sets it already")
+    if seeds is not None and "seed" in fixed:
+        raise InputError("give seed or seeds, not both")
+
+
+def _listed(name: str, values: Any) -> Sequence[Any]:
+    values = values if isinstance(values, list | tuple | range) else [values]
+    if not values or values == [None]:
+        raise InputError(f"a sweep needs at least one value of {name}")
+    return values
+
+
+def _named(code: Any) -> str:
+    if (name := remembered(code)).startswith("<"):
+        raise InputError(f"a sweep's runs find their code by name, which {name} lacks")
+    return name
+
+
+def _seeds(seeds: Any) -> Sequence[int]:
+    """A lone number is a count. Otherwise, seeds and ranges such as 0-4."""
+    if isinstance(seeds, int | str) and str(seeds).isdecimal():
+        seeds = [f"0-{max(0, int(seeds) - 1)}"]
+    found: list[int] = []
+    for item in _listed("seeds", seeds.replace(",", " ").split() if isinstance(seeds, str) else seeds):
+        match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", str(item))
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not 0 < len(span) <= MAX_RUNS - len(found):
+            raise InputError(
+                f"seeds is a count, or seeds and ranges such as 0-4, up to {MAX_RUNS:,}; not {item!r}"
+            )
+        found += span
+    return found
+
+
+def _name(algorithm: str, env: str, varied: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+    parts = [without_folders(algorithm), without_folders(env).replace("/", "-")]
+    full = "-".join([*parts, *(f"{name}={text(value)}" for name, value in varied.items())])
+    safe = re.sub(r"[^\w.=+-]+", "_", full, flags=re.ASCII)[:MAX_NAME]
+    return safe if safe == full else f"{safe}-{zlib.crc32(full.encode()):08x}"

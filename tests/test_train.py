@@ -245,10 +245,3 @@ def test_a_fault_at_the_first_step_leaves_no_folder():
     with pytest.raises(rb.InputError, match=r"observation has shape \(2, 3\)"):
         small(Misshapen, out="run")
     assert not Path("run").exists()
-
-
-def test_sigterm_leaves_a_checkpoint():
-    with pytest.raises(SystemExit):
-        small(Scripted, callback=lambda _: signal.raise_signal(signal.SIGTERM), out="run")
-    assert (rb.read("run").status, checkpoints.load("run").about["step"]) == ("interrupted", 32)
-    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rollbook.errors import RollbookError
-from rollbook.sinks.update import About, Update
+from rollbook.sinks.update import About, Sink, Update
 from rollbook.sweeps.plan import Job
 
 
@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-class ShareDone:
+class ShareDone(Sink):
     """A sink that passes on how far a run has come, from 0 to 1."""
 
     def __init__(self, tell: Callable[[float], None]):
@@ -33,9 +33,6 @@ class ShareDone:
 
     def write(self, update: Update) -> None:
         self._tell(update.step / self._steps)
-
-    def close(self) -> None:
-        pass
 
 
 def run_job(job: Job, tell: Callable[[float], None] | None = None) -> Outcome:

@@ -1,0 +1,221 @@
+import gymnasium as gym
+import json
+import resource
+import signal
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytest.importorskip("jax")
+
+from preempting import assert_same_run, survive
+from toys import Counting, PixelCue, Scripted, needs, vector
+
+import rollbook as rb
+from rollbook.settings import applies
+from rollbook.training import checkpoints
+
+SMALL = {"progress": False, "num_envs": 2, "rollout_steps": 16, "hidden": 8, "steps": 320}
+SMALL |= {"epochs": 2, "eval_episodes": 2, "eval_every": 96, "checkpoint_every": 64}
+SMALL |= {"batch_size": 8, "learning_starts": 16, "buffer_size": 100, "train_every": 3}
+SMALL |= {"teacher_steps": 32, "offline_updates": 2}
+
+
+class Crash(Exception):  # noqa: N818
+    pass
+
+
+def train(algorithm, env, out, **given):
+    settings = {name: value for name, value in SMALL.items() if applies(name, algorithm)}
+    return rb.train(algorithm, env, out=out, **settings | given)
+
+
+def crash(algorithm, env, out, at=224, **given):
+    """Train past a checkpoint, and end with no last one, as a killed process does."""
+
+    def callback(iteration):
+        if iteration.step >= at:
+            patch.setattr("rollbook.training.loop.Loop.save", lambda *_, **__: None)
+            raise Crash
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+        train(algorithm, env, out, callback=callback, **given)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "settings"),
+    [
+        ("ppo", "CartPole-v1", {"lstm": 4, "columns": {"first": "missing:sum"}}),
+        ("pg", "Pendulum-v1", {"action_repeat": 2, "max_episode_steps": 90}),
+        ("trpo", Counting, {"batch_mode": "complete_episodes"}),
+        ("dqn", partial(PixelCue, 8), {}),
+        ("c51", "Taxi-v4", {"max_episode_steps": 30}),
+        ("qdagger", "CartPole-v1", {}),
+        ("td3", "Pendulum-v1", {}),
+        pytest.param("sac", "Ant-v5", {"max_episode_steps": 150}, marks=needs("mujoco", "ale_py")),
+        pytest.param("dqn", "gymnax/CartPole-v1", {}, marks=needs("gymnax")),
+        pytest.param("ppo", "brax/fast", {"max_episode_steps": 50}, marks=needs("brax")),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:column 'first' never")
+def test_a_resumed_run_equals_one_that_never_stopped(algorithm, env, settings):
+    if env == "Taxi-v4":
+        env = next(name for name in gym.registry if "Taxi" in name)
+    if algorithm == "qdagger":
+        settings = {"teacher": train("ppo", env, "teacher", lstm=4).path}
+    train(algorithm, env, "calm", **settings)
+    crash(algorithm, env, "run", **settings)
+    assert 64 <= rb.resume("run").resumed_at < 288
+    assert_same_run("run", "calm")
+
+
+def test_rows_after_the_checkpoint_are_kept_as_superseded():
+    class Hundred(Scripted):
+        def reset(self, **options):
+            self.episode = -1
+            return super().reset(**options)
+
+    settings = {"num_envs": 1, "rollout_steps": 50, "checkpoint_every": 200, "steps": 400}
+    crash("ppo", lambda: Hundred([[1] * 100]), "run", at=350, **settings)
+    with pytest.raises(rb.InputError, match=r'cannot be built again by name.*resume="auto"'):
+        rb.resume("run")
+    data = train("ppo", lambda: Hundred([[1] * 100]), "run", resume="auto", **settings).run
+    assert (data.episodes.steps.tolist(), data.books) == ([99, 199, 299, 399], rb.Books(400, 400))
+    assert 299 in data.excluded.where(reason="superseded").steps
+
+
+class Moody(Counting):
+    """Its rewards do not come from its generator."""
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, np.random.default_rng().random(), *rest
+
+
+@pytest.mark.parametrize("make", [partial(Moody, 500), lambda: vector([partial(Counting, 500)] * 2)])
+def test_episodes_that_cannot_be_replayed_are_cut_and_the_books_balance(make):
+    seen = []
+    crash("dqn", make, "run", eval_episodes=0, eval_every=0)
+    result = train("dqn", make, "run", resume="auto", eval_episodes=0, eval_every=0, callback=seen.append)
+    cut = result.run.excluded.where(reason="cut")
+    assert (sorted(cut.steps)[:2], result.run.books.balanced) == ([190, 191], True)
+    rollout = seen[0].rollout
+    assert (rollout.t == 0).sum() >= 2
+    assert set(rollout.episode) <= {*result.episodes.ids, *cut.ids[cut.steps > 191]}
+
+
+@pytest.mark.parametrize(("number", "error"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)])
+def test_a_signal_in_the_middle_of_an_iteration_costs_nothing(number, error):
+    class Interrupted(Counting):
+        countdown = 75
+
+        def step(self, action):
+            Interrupted.countdown -= 1
+            if Interrupted.countdown == 0:
+                signal.raise_signal(getattr(signal, number))
+            return super().step(action)
+
+    with pytest.raises(error):
+        train("ppo", Interrupted, "run")
+    assert (rb.read("run").status, checkpoints.load("run").about["step"]) == ("interrupted", 96)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    assert train("ppo", Interrupted, "run", resume="auto").resumed_at == 96
+    assert_same_run("run", train("ppo", Counting, "calm").path)
+
+
+def test_an_envs_own_error_leaves_the_weights_and_an_earlier_place_to_resume_from():
+    class Fragile(Counting):
+        failures = 2
+
+        def step(self, action):
+            self.calls = getattr(self, "calls", 0) + 1
+            if Fragile.failures and self.calls == (55, 30)[Fragile.failures % 2]:
+                Fragile.failures -= 1
+                raise Crash
+            return super().step(action)
+
+    for _ in range(2):
+        with pytest.raises(Crash):
+            train("ppo", Fragile, "run", resume="auto", eval_episodes=0, eval_every=0)
+        assert checkpoints.load("run").about["step"] == 96
+    assert train("ppo", Fragile, "run", resume="auto").resumed_at == 64
+
+
+@pytest.mark.parametrize("damage", ["weights cut", "weights flipped", "snapshot flipped", "no snapshot"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage):
+    crash("dqn", "CartPole-v1", "run")
+    latest = checkpoints.load("run")
+    path = latest.path if "weights" in damage else latest.path.with_name(latest.about["snapshot"])
+    data = bytearray(path.read_bytes())
+    data[-9 if "weights" in damage else data.index(b"replay.0") + 200] ^= 1
+    path.write_bytes(data[:-9] if "cut" in damage else data)
+    if damage == "no snapshot":
+        path.unlink()
+    with pytest.warns(UserWarning, match="is damaged.*resuming from the one before, at step 128"):
+        rb.resume("run")
+    assert_same_run("run", train("dqn", "CartPole-v1", "calm").path)
+
+
+def test_what_cannot_be_resumed_is_refused_and_left_as_it_was(command):
+    def refusal(*arguments):
+        before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+        status, _, error = command(*arguments)
+        assert status == 2
+        assert before == {p: p.read_bytes() for p in Path("run").rglob("*") if p.is_file()}
+        return error
+
+    crash("ppo", "CartPole-v1", "run")
+    again = "train", "ppo", "CartPole-v1", "--out", "run"
+    assert "already holds a run" in refusal(*again)
+    assert "it has gamma=0.99, not 0.5" in refusal(*again, "--resume", "auto", "--gamma", "0.5")
+    assert "has trained for 192" in refusal("resume", "run", "--steps", "100")
+    for path in Path("run/checkpoints").glob("*.npz"):
+        path.write_text("")
+    assert "cannot resume" in refusal("resume", "run")
+    manifest = Path("run/run.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    assert "upgrade Rollbook" in refusal("resume", "run")
+
+
+def test_one_command_starts_goes_on_and_then_does_nothing(command):
+    crash("dqn", "CartPole-v1", "runs/dqn-CartPole-v1-seed0", at=32, buffer_size=10**6)
+    arguments = "train", "dqn", "CartPole-v1", "--resume", "auto", "--json"
+    first, second = (json.loads(command(*arguments)[1]) for _ in range(2))
+    assert (first.pop("resumed_at"), second.pop("resumed_at"), first["steps"]) == (0, 320, 320)
+    assert first == second
+    assert rb.read(first["run"]).manifest["attempt"] == 1
+
+    before = rb.read(first["run"]).episodes
+    assert "at step 320" in command("resume", first["run"], "--steps", "640")[1]
+    data = rb.read(first["run"])
+    assert (data.state.step, data.config["steps"], data.books.balanced) == (640, 640, True)
+    assert data.episodes.steps[: len(before)].tolist() == before.steps.tolist()
+    assert len(data.excluded.where(reason="cut")) <= 2  # The open episodes went on.
+
+
+def test_a_run_that_met_its_target_is_done():
+    first = train("ppo", "CartPole-v1", "run", target_return=1)
+    assert (first.steps, rb.resume("run").steps) == (96, 96)
+
+
+def test_a_full_disk_costs_checkpoints_but_not_the_run():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(iteration):
+        room = 30_000 if iteration.step in range(160, 288) else limits[0]
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+
+    try:
+        with pytest.warns(UserWarning, match="cannot write a checkpoint.*earlier ones are kept"):
+            train("dqn", partial(PixelCue, 8), "run", callback=fill, tensorboard=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert checkpoints.load("run", "previous").about["step"] == 128
+    assert_same_run("run", train("dqn", partial(PixelCue, 8), "calm").path)
+
+
+@needs("ale_py")  # One environment is enough.
+def test_kill_9_at_random_moments(tmp_path):
+    survive(tmp_path, kills=3)

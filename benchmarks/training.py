@@ -1,121 +1,33 @@
-"""PPO: the same env, networks, batch sizes and updates on every side, with our full logging on.
+"""Every algorithm, on the same env, networks, batch sizes and updates as its peers."""
 
-Steady state leaves out the first iterations. Start-up runs from before the first import to the end
-of the first iteration, so it holds all compilation.
-"""
-
-import tempfile
-import time
 from functools import partial
-from typing import NamedTuple
 
+from benchmarks.learners import Work, rejax, rollbook, stable_baselines
 from benchmarks.row import Row
 
-WARM_UP = 3
+PACKAGES = {"SB3": "stable_baselines3", "SBX": "sbx", "Contrib": "sb3_contrib"}
+SMALL, WIDE = {"hidden": (64, 64)}, {"hidden": (256, 256)}
 
 
-class Work(NamedTuple):
-    env: str
-    num_envs: int
-    rollout_steps: int
-    epochs: int
-    minibatch_size: int
-    iterations: int
-
-    @property
-    def batch(self):
-        return self.num_envs * self.rollout_steps
+def on_policy(algorithm, env, iterations, num_envs, rollout_steps, epochs, minibatch_size, **more):
+    sizes = {"num_envs": num_envs, "rollout_steps": rollout_steps, "epochs": epochs}
+    sizes |= {"minibatch_size": minibatch_size, "iterations": iterations}
+    return Work(algorithm=algorithm, env=env, **sizes, **SMALL | more)
 
 
-def figures(work, began, ends):
-    steady = (len(ends) - 1 - WARM_UP) * work.batch / (ends[-1] - ends[WARM_UP])
-    return {"rate": steady, "start-up s": ends[0] - began}
+def off_policy(algorithm, env, iterations, num_envs, rollout_steps, batch_size, every, **more):
+    sizes = {"num_envs": num_envs, "rollout_steps": rollout_steps, "batch_size": batch_size}
+    sizes |= {"train_every": every, "iterations": iterations}
+    return Work(algorithm=algorithm, env=env, **sizes, **SMALL | more)
 
 
-def rollbook(work, prefix=""):
-    began = time.time()
-    import rollbook as rb
-
-    with tempfile.TemporaryDirectory() as folder:
-        result = rb.train(
-            "ppo",
-            prefix + work.env,
-            steps=work.batch * work.iterations,
-            num_envs=work.num_envs,
-            rollout_steps=work.rollout_steps,
-            epochs=work.epochs,
-            minibatch_size=work.minibatch_size,
-            hidden=(64, 64),
-            learning_rate=3e-4,
-            anneal=False,
-            normalise_obs=False,
-            normalise_reward=False,
-            eval_episodes=0,
-            out=folder,
+def on_host(name, target, work, *peers):
+    contenders = {"Rollbook": partial(rollbook, work)}
+    for package, kind in map(str.split, peers):
+        contenders[f"{package} {kind}"] = partial(
+            stable_baselines, work, f"{PACKAGES[package]}.{kind}"
         )
-        ends = result.run.manifest["started"] + result.run.table("iterations")["time"].to_numpy()
-    return figures(work, began, ends.tolist())
-
-
-def stable_baselines(work, package):
-    began, ends = time.time(), []
-    import importlib
-
-    import torch
-    from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.env_util import make_vec_env
-
-    class Stopwatch(BaseCallback):
-        def _on_rollout_start(self):
-            ends.append(time.time())
-
-        def _on_step(self):
-            return True
-
-    torch.set_num_threads(1)  # Quicker than the default for networks this small.
-    model = importlib.import_module(package).PPO(
-        "MlpPolicy",
-        make_vec_env(work.env, work.num_envs, seed=0),
-        n_steps=work.rollout_steps,
-        n_epochs=work.epochs,
-        batch_size=work.minibatch_size,
-        policy_kwargs={"net_arch": [64, 64]},
-        seed=0,
-    )
-    model.learn(work.batch * max(10, work.iterations // 4), callback=Stopwatch())
-    return figures(work, began, ends[1:])
-
-
-def rejax(work):
-    began = time.time()
-    import jax
-    from rejax import PPO
-
-    steps = work.batch * work.iterations
-    algorithm = PPO.create(
-        env=work.env,
-        total_timesteps=steps,
-        eval_freq=steps,
-        num_envs=work.num_envs,
-        num_steps=work.rollout_steps,
-        num_epochs=work.epochs,
-        num_minibatches=work.batch // work.minibatch_size,
-        skip_initial_evaluation=True,
-        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
-    ).replace(eval_callback=lambda *_: ())
-    key = jax.random.PRNGKey(0)
-    train = jax.jit(algorithm.train).lower(key).compile()
-    start = time.time()
-    jax.block_until_ready(train(key))
-    return {"rate": steps / (time.time() - start), "start-up s": start - began}
-
-
-def on_host(name, target, work):
-    peers = {"SBX": "sbx", "SB3": "stable_baselines3"}
-    contenders = {
-        label: partial(stable_baselines, work, package) for label, package in peers.items()
-    }
-    return Row(name, "steps/s", target, {"Rollbook": partial(rollbook, work), **contenders})
+    return Row(name, "steps/s", target, contenders)
 
 
 def compiled(name, target, work):
@@ -123,9 +35,74 @@ def compiled(name, target, work):
     return Row(name, "steps/s", target, contenders)
 
 
+CARTPOLE, PENDULUM, PONG = "CartPole-v1", "Pendulum-v1", "ALE/Pong-v5"
+PPOS, DQNS = ("SBX PPO", "SB3 PPO"), ("SBX DQN", "SB3 DQN")
+PLAIN = {"double": False}
 ROWS = [
-    on_host("ppo-cartpole-8x128", 4, Work("CartPole-v1", 8, 128, 4, 256, 300)),
-    on_host("ppo-halfcheetah-8x256", 3, Work("HalfCheetah-v5", 8, 256, 10, 64, 40)),
-    compiled("ppo-gymnax-8x128", 2, Work("CartPole-v1", 8, 128, 4, 256, 1500)),
-    compiled("ppo-gymnax-1024x32", 2, Work("CartPole-v1", 1024, 32, 4, 4096, 50)),
+    on_host("ppo-cartpole-8x128", 4, on_policy("ppo", CARTPOLE, 250, 8, 128, 4, 256), *PPOS),
+    on_host(
+        "ppo-halfcheetah-8x256", 3, on_policy("ppo", "HalfCheetah-v5", 35, 8, 256, 10, 64), *PPOS
+    ),
+    compiled("ppo-gymnax-8x128", 2, on_policy("ppo", CARTPOLE, 1000, 8, 128, 4, 256)),
+    compiled("ppo-gymnax-1024x32", 2, on_policy("ppo", CARTPOLE, 40, 1024, 32, 4, 4096)),
+    on_host(
+        "ppo-lstm",
+        2,
+        on_policy("ppo", CARTPOLE, 40, 8, 128, 4, 256, lstm=64),
+        "Contrib RecurrentPPO",
+    ),
+    on_host("ppo-atari", 1, on_policy("ppo", PONG, 6, 8, 64, 4, 256, hidden=()), "SB3 PPO"),
+    on_host("pg-cartpole", 2, on_policy("pg", CARTPOLE, 800, 8, 32, 1, 256), "SB3 A2C"),
+    on_host("trpo-cartpole", 2, on_policy("trpo", CARTPOLE, 80, 8, 256, 10, 256), "Contrib TRPO"),
+    on_host("dqn-cartpole", 4, off_policy("dqn", CARTPOLE, 300, 1, 250, 128, 10, **PLAIN), *DQNS),
+    on_host(
+        "dqn-cartpole-ungrouped",
+        4,
+        off_policy("dqn", CARTPOLE, 2000, 1, 10, 128, 10, **PLAIN),
+        *DQNS,
+    ),
+    compiled("dqn-gymnax", 2, off_policy("dqn", CARTPOLE, 300, 10, 64, 128, 10)),
+    on_host(
+        "dqn-atari", 2, off_policy("dqn", PONG, 24, 8, 4, 32, 4, hidden=(), **PLAIN), "SB3 DQN"
+    ),
+    on_host(
+        "c51-cartpole",
+        2,
+        off_policy("c51", CARTPOLE, 200, 1, 250, 128, 10, **PLAIN),
+        "Contrib QRDQN",
+    ),
+    on_host(
+        "qdagger-cartpole",
+        2,
+        off_policy("qdagger", CARTPOLE, 250, 1, 250, 128, 10, **PLAIN),
+        "SBX DQN",
+    ),
+    on_host(
+        "ddpg-pendulum",
+        1.5,
+        off_policy("ddpg", PENDULUM, 60, 1, 32, 256, 1, **WIDE),
+        "SBX DDPG",
+        "SB3 DDPG",
+    ),
+    on_host(
+        "td3-pendulum",
+        1.5,
+        off_policy("td3", PENDULUM, 60, 1, 32, 256, 1, **WIDE),
+        "SBX TD3",
+        "SB3 TD3",
+    ),
+    on_host(
+        "sac-pendulum",
+        1.5,
+        off_policy("sac", PENDULUM, 45, 1, 32, 256, 1, **WIDE),
+        "SBX SAC",
+        "SB3 SAC",
+    ),
+    compiled("sac-gymnax", 1.2, off_policy("sac", PENDULUM, 45, 1, 32, 256, 1, **WIDE)),
+    compiled("sac-discrete-gymnax", 1.2, off_policy("sac", CARTPOLE, 100, 8, 32, 256, 8)),
+    on_host(
+        "sac-ae-dm-control",
+        None,
+        off_policy("sac-ae", "envpool/CartpoleSwingup-v1", 5, 1, 1, 128, 1, hidden=(1024, 1024)),
+    ),
 ]

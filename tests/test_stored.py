@@ -15,7 +15,7 @@ STORED = Path(__file__).parent / "stored"
 
 @pytest.mark.parametrize(("name", "status"), [("closed", "finished"), ("crashed", "crashed")])
 def test_a_run_of_format_1(name, status, monkeypatch):
-    monkeypatch.setattr("rollbook.runs.reading.SILENT_SECONDS", -1)  # A checkout's files are new.
+    monkeypatch.setattr("rollbook.runs.manifest.SILENT_SECONDS", -1)  # A checkout's files are new.
     data = rb.read(STORED / "format-1" / name)
     assert (data.status, data.config, data.books.balanced) == (status, {"seed": 7}, True)
     assert (data.episodes.returns.tolist(), data.episodes.steps.tolist()) == ([1, 5], [0, 3])

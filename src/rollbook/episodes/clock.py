@@ -19,6 +19,9 @@ class Clock:
         self.lock = threading.RLock()
         self.id = uuid.uuid4().hex
 
+    def set(self, now: int, elapsed: float) -> None:
+        self.now, self.origin = now, time.monotonic() - elapsed
+
     def elapsed(self) -> float:
-        """Seconds since the clock was made."""
+        """Seconds that the clock has run."""
         return time.monotonic() - self.origin

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.episodes.agents import AGENTS, AgentTotals
+from rollbook.episodes.plain import plain, restored
 from rollbook.episodes.segments import Segments
 from rollbook.episodes.table import RESERVED_NAMES, Array, is_none
 
@@ -114,6 +115,17 @@ class Accumulator:
         self._value[envs], self._count[envs] = None if self._picks else self._identity, 0
         return _narrowed(value) if self._picks else self._finish(value, count)
 
+    def state_dict(self) -> dict[str, Any]:
+        value = self._value
+        if self._picks:
+            value = np.array([_storable(item) for item in value.tolist()], object)
+        return {"value": plain(value), "count": plain(self._count), "seen": self.ever_seen}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._value = restored(state["value"], self._value)
+        self._count = restored(state["count"], self._count)
+        self.ever_seen = bool(state["seen"])
+
     def _finish(self, folded: Array, count: Array) -> Array:
         if self._reduce == "any":
             return folded > 0
@@ -155,6 +167,11 @@ def _narrowed(values: Array) -> Array:
     if all(isinstance(item, int | float | AgentTotals | None) for item in items):
         return np.array(items, object)
     return np.array([None if item is None else encodable(item) for item in items], object)
+
+
+def _storable(item: Any) -> Any:
+    """One value as its row will hold it."""
+    return _narrowed(np.fromiter([item], object)).tolist()[0]
 
 
 def encodable(value: object) -> str:

@@ -1,16 +1,19 @@
 """Settling blocks of rows into episodes. All the counting rules are here."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from rollbook.episodes.block import ABSENT, Block
 from rollbook.episodes.columns import Accumulator, Column
+from rollbook.episodes.plain import plain, restored
 from rollbook.episodes.segments import Segments
 from rollbook.episodes.table import CORE_COLUMNS, NEVER, Array, Rows, join_rows, take_rows
 
 ENDS = np.array(["truncated", "terminated"], object)
 REASONS = np.array(["invalid", "partial"], object)
+PER_ENV = ("ids", "lengths", "partial", "_returns", "_last_ticks", "_awaits_reset")
 
 
 class Ledger:
@@ -24,7 +27,7 @@ class Ledger:
         self._envs = np.arange(num_envs, dtype=np.int64)
         self._last_ticks = np.zeros(num_envs, np.int64)
         self._awaits_reset = np.zeros(num_envs, bool)
-        self._next_id = first_episode + num_envs
+        self.next_id = first_episode + num_envs
         self._unproven: Array | None = np.ones(num_envs, bool)  # No whole episode so far.
         self._finished: list[Rows] = []
         self._excluded: list[Rows] = []
@@ -59,8 +62,8 @@ class Ledger:
 
         rewards.ravel()[skipped] = 0
         rows, envs = segments.rows, segments.envs
-        new_ids = np.arange(self._next_id, self._next_id + len(segments))
-        self._next_id += len(segments)
+        new_ids = np.arange(self.next_id, self.next_id + len(segments))
+        self.next_id += len(segments)
         ended = {
             "episode": segments.hand_over(self.ids, new_ids),
             "step": first_ticks[rows] + (envs if positions is None else positions[rows, envs]),
@@ -89,11 +92,7 @@ class Ledger:
         if not len(envs):
             return
         rows = {
-            "episode": self.ids[envs],
-            "step": self._last_ticks[envs],
-            "env": envs,
-            "episode_return": self._returns[envs],
-            "length": self.lengths[envs],
+            **self.open_rows(envs),
             "end": np.full(len(envs), "cut", object),
             "time": np.full(len(envs), time),
             **{name: column.cut(envs) for name, column in self.accumulators.items()},
@@ -103,8 +102,42 @@ class Ledger:
         self.totals["cut"] += int(rows["length"].sum())
         self.waiting += len(envs)
         self._returns[envs] = self.lengths[envs] = 0
-        self.ids[envs] = np.arange(self._next_id, self._next_id + len(envs))
-        self._next_id += len(envs)
+        self.ids[envs] = np.arange(self.next_id, self.next_id + len(envs))
+        self.next_id += len(envs)
+
+    def open_rows(self, envs: Array) -> Rows:
+        """These envs' episodes so far."""
+        return {
+            "episode": self.ids[envs],
+            "step": self._last_ticks[envs],
+            "env": envs,
+            "episode_return": self._returns[envs],
+            "length": self.lengths[envs],
+        }
+
+    def inherit_early_mark(self, early_until: int) -> None:
+        if early_until != NEVER:
+            self.early_until, self._unproven = early_until, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **{name.lstrip("_"): plain(getattr(self, name)) for name in PER_ENV},
+            "next_id": self.next_id,
+            "unproven": None if self._unproven is None else plain(self._unproven),
+            "early_until": self.early_until,
+            "totals": dict(self.totals),
+            "columns": {name: each.state_dict() for name, each in self.accumulators.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in PER_ENV:
+            setattr(self, name, restored(state[name.lstrip("_")], getattr(self, name)))
+        self.next_id, self.early_until = int(state["next_id"]), int(state["early_until"])
+        unproven = state["unproven"]
+        self._unproven = None if unproven is None else restored(unproven, self.partial)
+        self.totals = {name: int(state["totals"][name]) for name in self.totals}
+        for name, each in self.accumulators.items():
+            each.load_state_dict(state["columns"][name])
 
     def take(self) -> tuple[Rows, Rows | None]:
         """The finished and the excluded rows since the last call."""

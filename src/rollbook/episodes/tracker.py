@@ -1,6 +1,6 @@
 """The one owner of episode counts for a batch of envs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
 
@@ -13,7 +13,7 @@ from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs, StepView, parse_columns
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.ledger import Ledger
-from rollbook.episodes.table import Array, Context, Episodes, is_none
+from rollbook.episodes.table import NEVER, Array, Context, Episodes, Rows, is_none
 
 AUTORESET_MODES = ("same_step", "next_step", "disabled")
 MAX_ENVS = 1 << 24
@@ -42,6 +42,7 @@ class Tracker:
         *,
         clock: Clock | None = None,
         first_episode: int = 0,
+        early_until: int = NEVER,
         on_settled: Callable[[int], None] | None = None,
     ):
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ENVS:
@@ -60,6 +61,7 @@ class Tracker:
         self._block = Block(self.num_envs, self.columns)
         next_step = self.autoreset == "next_step"
         self._ledger = Ledger(self.num_envs, next_step, self.columns, first_episode)
+        self._ledger.inherit_early_mark(early_until)
         self._on_settled = on_settled
 
     def step(
@@ -173,6 +175,45 @@ class Tracker:
             self._settle()
             return int(np.count_nonzero(self._ledger.lengths))
 
+    @property
+    def open_ids(self) -> Array:
+        """The id of each env's open episode, or of the one that it is about to start."""
+        return self._snapshot("ids")
+
+    @property
+    def open_lengths(self) -> Array:
+        """The steps so far of each env's open episode."""
+        return self._snapshot("lengths")
+
+    @property
+    def next_id(self) -> int:
+        """The id that an env gets when the next episode ends or is cut."""
+        with self.clock.lock:
+            self._settle()
+            return self._ledger.next_id
+
+    def open_rows(self) -> Rows:
+        """The id, last step, env, return and length of each open episode."""
+        with self.clock.lock:
+            self._settle()
+            return self._ledger.open_rows(self._ledger.lengths.nonzero()[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        """The open episodes and counters, as plain data. Ended episodes are left to `drain`."""
+        with self.clock.lock:
+            self._settle()
+            return {**self._form(), "step": self.clock.now, "ledger": self._ledger.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from the state of a tracker with the same envs, autoreset and reducers."""
+        for name, own in self._form().items():
+            if state[name] != own:
+                raise ValueError(f"the saved tracker has {name}={state[name]!r}, not {own!r}")
+        with self.clock.lock:
+            self._settle()
+            self._ledger.load_state_dict(state["ledger"])
+            self.clock.now = max(self.clock.now, state["step"])
+
     def books(self) -> Books:
         """The clock, beside what became of every row that this tracker was given."""
         with self.clock.lock:
@@ -186,6 +227,17 @@ class Tracker:
         with self.clock.lock:
             self._settle()
             return [name for name, each in self._ledger.accumulators.items() if not each.ever_seen]
+
+    def _form(self) -> dict[str, Any]:
+        reducers = {name: column.reduce for name, column in self.columns.items()}
+        return {"num_envs": self.num_envs, "autoreset": self.autoreset, "columns": reducers}
+
+    def _snapshot(self, name: str) -> Array:
+        with self.clock.lock:
+            self._settle()
+            values: Array = getattr(self._ledger, name).copy()
+        values.flags.writeable = False
+        return values
 
     def _settle(self) -> None:
         if len(self._block):

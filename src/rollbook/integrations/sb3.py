@@ -16,17 +16,29 @@ from rollbook.envs.normalisers import normalisers_in
 from rollbook.envs.recipe import Recipe
 from rollbook.envs.sb3 import VecEnv
 from rollbook.episodes.columns import ColumnSpecs
+from rollbook.episodes.summary import Summary
 from rollbook.errors import InputError
 from rollbook.integrations.common import RunOrPath, as_run, config_of, numbers_in
 from rollbook.runs.folder import replacing
+from rollbook.runs.reading import read
 from rollbook.runs.run import Run
+
+BEST = "best_model.zip"
 
 
 class _Memory:
     """What outlasts one callback, as each call of `learn` may be given a new one."""
 
-    tracked: Any = None
-    best = -math.inf
+    def __init__(self, run: Run):
+        self.tracked: Any = None
+        self.best = -math.inf
+        if run.attempt and (run.folder.checkpoints / BEST).exists():
+            earlier = read(run.path).evaluations.group_by("evaluation").values()
+            self.best = max((_score(each.summary()) for each in earlier), default=self.best)
+
+
+def _score(summary: Summary) -> float:
+    return -math.inf if summary.mean is None or summary.invalid else summary.mean
 
 
 _MEMORIES: WeakKeyDictionary[Run, _Memory] = WeakKeyDictionary()
@@ -59,7 +71,7 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         if self._eval_env is not None:
             self._eval_env = _checked_eval_env(self._eval_env, env)
         self.run = as_run(self._target, config_of(model, vars(model)))
-        self._memory = _MEMORIES.setdefault(self.run, _Memory())
+        self._memory = _MEMORIES[self.run] = _MEMORIES.get(self.run) or _Memory(self.run)
         self._tracked = None if self.run.tracks(env) else self._follow(env)
         self._every = self._eval_every or max(1, self.locals["total_timesteps"] // 10)
         self._evaluated = self.run.step
@@ -115,9 +127,9 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         summary = self.run.evaluate(
             policy, env, episodes=self._eval_episodes, mode="deterministic"
         ).summary()
-        if summary.mean is not None and not summary.invalid and summary.mean >= self._memory.best:
-            self._memory.best = summary.mean
-            with replacing(self.run.folder.checkpoints / "best_model.zip") as file:
+        if -math.inf < _score(summary) >= self._memory.best:
+            self._memory.best = _score(summary)
+            with replacing(self.run.folder.checkpoints / BEST) as file:
                 model.save(file)
             if model.get_vec_normalize_env():
                 model.get_vec_normalize_env().save(

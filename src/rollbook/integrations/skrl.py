@@ -27,7 +27,7 @@ def recorded(agent_class: Agent, run: Run) -> Agent:
         def post_interaction(self, *, timestep: int, timesteps: int) -> None:
             intervals = (self.write_interval, self.checkpoint_interval)
             if any(interval > 0 and (timestep + 1) % interval == 0 for interval in intervals):
-                if not run.step:
+                if run.step == run.first_step:
                     raise InputError("the run has seen no step; train on wrap_env(run.track(env))")
                 self._returns += run.end_iteration()
                 self._lengths += run.last_iteration.lengths

@@ -28,15 +28,30 @@ class BlockFeed:
 
     def __init__(
         self,
-        make_tracker: Callable[[int, str, ColumnSpecs | None], Tracker],
+        make_tracker: Callable[..., Tracker],
         log: Callable[[list[str], list[float], int], None],
+        first_step: int,
+        paused: list[bool] | None,
     ):
         self.tracker: Tracker | None = None
         self._make_tracker, self._log = make_tracker, log
         self._held: dict[str, list[float]] = {}
         self._last_steps: dict[str, int] = {}
+        self._first_step, self._saved_pauses = first_step, paused
 
-    def feed(self, block: RawStep, info: Any, autoreset: str, columns: ColumnSpecs | None) -> None:
+    @property
+    def paused(self) -> list[bool] | None:
+        """The envs whose next row only resets them."""
+        return self._saved_pauses if self.tracker is None else self._paused[0].tolist()
+
+    def feed(
+        self,
+        block: RawStep,
+        info: Any,
+        autoreset: str,
+        columns: ColumnSpecs | None,
+        continues: bool,
+    ) -> None:
         shape = block.rewards.shape
         if len(shape) != 2:
             raise InputError(
@@ -44,9 +59,11 @@ class BlockFeed:
                 "time, or give vmapped seeds to rollbook.record_seeds"
             )
         if self.tracker is None:
-            self.tracker = self._make_tracker(shape[1], autoreset, columns)
+            self.tracker = self._make_tracker(shape[1], autoreset, columns, continues=continues)
             self._form = shape[1], autoreset, set(columns or ())
             self._paused = np.zeros((1, shape[1]), bool)  # On the last row of the block before.
+            if continues and self._saved_pauses:
+                self._paused[0] = self._saved_pauses
         if self._form != (shape[1], autoreset, set(columns or self._form[2])):
             raise InputError("record() must keep its first block's envs, autoreset and columns")
         self.release()
@@ -63,6 +80,6 @@ class BlockFeed:
         held, self._held = self._held, {}
         now = self.tracker.clock.now if self.tracker else 0
         for tag, values in held.items():
-            start, self._last_steps[tag] = self._last_steps.get(tag, 0), now
+            start, self._last_steps[tag] = self._last_steps.get(tag, self._first_step), now
             for number, value in enumerate(values, 1):
                 self._log([tag], [value], start + (now - start) * number // len(values))

@@ -1,13 +1,18 @@
-"""Turning a journal into plain Parquet."""
+"""Turning journals into plain Parquet."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbook.runs.folder import TABLES, RunFolder, replacing
-from rollbook.runs.journal import read_commits
+from rollbook.runs.journal import Chunk, Commit, read_commits
+from rollbook.runs.manifest import journals, seats
+from rollbook.runs.ranks import RANK_SCHEMA, Merge, SharedClock
+from rollbook.runs.state import RunState
 from rollbook.runs.tables import joined, widest_schema
 
 ROW_GROUP = 1 << 18
@@ -15,34 +20,41 @@ MAX_WAITING_PARTS = 2048
 
 
 def fold(folder: RunFolder, manifest: dict[str, Any]) -> None:
-    """Write the tables, commit them by replacing `run.json`, then drop the journal.
+    """Write the tables, commit them by replacing `run.json`, then drop the journals.
 
-    Readers use the journal until the manifest names the files, so a crash at any moment neither
+    Readers use the journals until the manifest names the files, so a crash at any moment neither
     loses nor doubles a row. Memory is bounded by one row group per table.
     """
-    attempt = manifest["attempt"]
-    journal = folder.journal(attempt)
+    attempt, paths = manifest["attempt"], journals(folder, manifest)
+    folder.tidy(keep=paths.values())
     found: dict[str, dict[pa.Schema, None]] = {table: {} for table in TABLES}
-    state: dict[str, Any] = {}
-    for commit in read_commits(journal):
-        state = commit.state
-        for table, stream in commit.streams.items():
-            found[table][pa.ipc.open_stream(stream).schema] = None
+    states = dict.fromkeys(paths, RunState())
+    for rank, path in paths.items():
+        for commit in read_commits(path):
+            states[rank] = commit.state
+            for table, stream in commit.streams.items():
+                found[table][pa.ipc.open_stream(stream).schema] = None
 
+    feeds = {rank: map(Commit.chunk, read_commits(path)) for rank, path in paths.items()}
+    chunks: Iterable[Chunk] = feeds[0]
+    state, added = states[0], []
+    if len(paths) > 1:
+        chunks, state, added = Merge(feeds, states), SharedClock(states).state(), [RANK_SCHEMA]
+        ranks = {rank: s | {"state": asdict(states[rank])} for rank, s in seats(manifest).items()}
+        manifest = manifest | {"ranks": ranks}
+    files = {table: folder.parquet(table, attempt) for table in TABLES}
     with ExitStack() as stack:
         writers = {}
         for table in TABLES:
-            file = stack.enter_context(replacing(folder.parquet(table, attempt)))
-            writers[table] = _RowGroups(file, widest_schema(table, found[table]))
+            file = stack.enter_context(replacing(files[table]))
+            writers[table] = _RowGroups(file, widest_schema(table, [*added, *found[table]]))
             stack.callback(writers[table].close)
-        for commit in read_commits(journal):
-            for table in commit.streams:
-                writers[table].add(commit.table(table))
+        for chunk in chunks:
+            for table, part in chunk.tables.items():
+                writers[table].add(part)
 
-    folder.write_manifest({**manifest, "folded_attempt": attempt, "state": state})
-    journal.unlink()
-    if not any(folder.journals.iterdir()):
-        folder.journals.rmdir()
+    folder.write_manifest({**manifest, "folded_attempt": attempt, "state": asdict(state)})
+    folder.tidy(keep=files.values())
 
 
 class _RowGroups:

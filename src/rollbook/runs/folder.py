@@ -3,8 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,26 +39,43 @@ class RunFolder:
             raise RunExistsError(f"{self.path} is a file; choose a folder for the run")
         ours = [self.journals, self.tensorboard, self.checkpoints]
         for folder in ours + [self.path / table for table in TABLES]:
-            if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            if folder.exists() and (not folder.is_dir() or any(map(_is_used, folder.iterdir()))):
                 raise RunExistsError(f"{folder} is already in use; choose another run folder")
 
     def claim(self) -> BaseFileLock:
         """Become the one writer of a new run. The kernel frees the lock if the process dies."""
         self.check_unused()
-        lock = FileLock(self.path / ".lock", timeout=0, thread_local=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise RunExistsError(f"another process is writing to {self.path}") from None
-        except OSError as error:
-            raise InputError(f"cannot write a run to {self.path}: {error.strerror}") from None
+        lock = self.lock()
         try:
             self.check_unused()  # A whole run may have come and gone since the first look.
         except RunExistsError:
             lock.release()
             raise
         return lock
+
+    def lock(self, rank: int | None = None, seconds: float = 0) -> BaseFileLock:
+        """Take the folder's lock, or one rank's."""
+        path = self.path / ".lock" if rank is None else self.journals / f"rank-{rank}.lock"
+        lock = FileLock(path, timeout=seconds, thread_local=False)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            role = "" if rank is None else f" as rank {rank}"
+            raise RunExistsError(f"another process is writing to {self.path}{role}") from None
+        except OSError as error:
+            raise InputError(f"cannot write a run to {self.path}: {error.strerror}") from None
+        return lock
+
+    def tidy(self, keep: Collection[Path]) -> None:
+        """Remove our journals and tables, whole or half written, except those to keep."""
+        patterns = {self.journals: "*attempt-*-rank-*"}
+        patterns |= {self.path / table: "*through-attempt-*" for table in TABLES}
+        for folder, pattern in patterns.items():
+            for file in set(folder.glob(pattern)).difference(keep):
+                file.unlink()
+            with suppress(OSError):  # It holds something, or is not there.
+                folder.rmdir()
 
     def discard(self) -> None:
         """Remove a closed run that holds nothing. Other people's files stay."""
@@ -89,6 +106,13 @@ class RunFolder:
                 f"{FORMAT_VERSION}; upgrade Rollbook"
             )
         return manifest
+
+
+def _is_used(file: Path) -> bool:
+    """A writer that was killed before it wrote `run.json` leaves a lock and an empty journal."""
+    if file.match("journal/attempt-0-rank-*.log"):
+        return file.stat().st_size > 0
+    return not file.match("journal/rank-*.lock")
 
 
 @contextmanager

@@ -2,14 +2,16 @@
 
 A commit is a header (payload length, CRC32C), then the payload: a line of JSON with the run's
 counters and each table's size, then one Arrow stream per table. Tables and counters land together
-or not at all, so the books balance after any crash.
+or not at all, so the books balance after any crash. A journal holds all of its rank's rows, those
+of earlier attempts too.
 """
 
 import json
 import os
 import struct
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,26 +19,44 @@ import google_crc32c
 import pyarrow as pa
 
 from rollbook.runs.folder import sync_folder
+from rollbook.runs.state import RunState
+from rollbook.runs.tables import Tables
 
 _HEADER = struct.Struct("<QI")
+OpenRows = dict[str, list[Any]] | None  # The open episodes by column, if there are few.
+
+
+class Chunk(NamedTuple):
+    """Rows that follow on from the chunk before, and the counters after them."""
+
+    state: RunState
+    tables: Tables
+    open_rows: OpenRows = None
 
 
 class Commit(NamedTuple):
-    state: dict[str, Any]
+    state: RunState
     streams: dict[str, pa.Buffer]
+    open_rows: OpenRows
+    end: int
 
     def table(self, name: str) -> pa.Table:
         return pa.ipc.open_stream(self.streams[name]).read_all()
 
+    def chunk(self, only: str | None = None) -> Chunk:
+        tables = {name: self.table(name) for name in self.streams if only in (None, name)}
+        return Chunk(self.state, tables, self.open_rows)
 
-def encode(state: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> bytes:
+
+def encode(chunk: Chunk) -> bytes:
     streams = {}
-    for name, table in tables.items():
+    for name, table in chunk.tables.items():
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
         streams[name] = sink.getvalue()
-    head = json.dumps({"state": state, "sizes": {name: s.size for name, s in streams.items()}})
+    sizes = {name: stream.size for name, stream in streams.items()}
+    head = json.dumps({"state": asdict(chunk.state), "sizes": sizes, "open": chunk.open_rows})
     # Arrow reads its buffers in place, so they start on a multiple of 8.
     head += " " * (-(len(head) + 1) % 8) + "\n"
     payload = b"".join([head.encode(), *streams.values()])
@@ -47,8 +67,9 @@ class JournalWriter:
     def __init__(self, path: Path):
         path.parent.mkdir(exist_ok=True)
         self.path = path
-        self.position = 0
-        self._file = path.open("xb", buffering=0)
+        path.touch()
+        self._file = path.open("r+b", buffering=0)
+        self.position = path.stat().st_size
         sync_folder(path.parent)
 
     def append(self, commit: bytes) -> None:
@@ -68,10 +89,11 @@ class JournalWriter:
         self._file.close()
 
 
-def read_commits(path: Path) -> Iterator[Commit]:
+def read_commits(path: Path, position: int = 0) -> Iterator[Commit]:
     """Every whole commit. A torn tail is what a crash or a live writer leaves, and is ignored."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
+        file.seek(position)
         while (start := file.tell()) + _HEADER.size <= size:
             length, checksum = _HEADER.unpack(file.read(_HEADER.size))
             if not 0 < length <= size - file.tell():
@@ -89,4 +111,4 @@ def read_commits(path: Path) -> Iterator[Commit]:
             for name, stream_size in head["sizes"].items():
                 streams[name] = buffer.slice(offset, stream_size)
                 offset += stream_size
-            yield Commit(head["state"], streams)
+            yield Commit(RunState.from_json(head["state"]), streams, head.get("open"), file.tell())

@@ -1,4 +1,4 @@
-"""What `run.json` says about a run when it starts."""
+"""What `run.json` says about a run, its attempts and its writers."""
 
 import argparse
 import dataclasses
@@ -10,10 +10,13 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from rollbook.errors import InputError
-from rollbook.runs.folder import FORMAT_VERSION
+from rollbook.runs.folder import FORMAT_VERSION, TABLES, RunFolder
+
+SILENT_SECONDS = 60
 
 # Module name: distribution name. Only the ones that the program has imported are recorded.
 PACKAGES = {
@@ -50,6 +53,57 @@ def new_manifest(run_id: str, config: Any) -> dict[str, Any]:
         "attempt": 0,
         "folded_attempt": None,
     }
+
+
+def seats(manifest: dict[str, Any]) -> dict[int, dict[str, Any]]:
+    """The `attempt`, `writer` and `status` of each rank that has joined, and its last `state`."""
+    found = manifest.get("ranks", {0: manifest})
+    return {int(rank): found[rank] for rank in sorted(found, key=int)}
+
+
+def world_size_of(manifest: dict[str, Any]) -> int:
+    return int(manifest.get("world_size", 1))
+
+
+def is_folded(manifest: dict[str, Any]) -> bool:
+    return manifest["folded_attempt"] is not None
+
+
+def journals(folder: RunFolder, manifest: dict[str, Any]) -> dict[int, Path]:
+    return {rank: folder.journal(seat["attempt"], rank) for rank, seat in seats(manifest).items()}
+
+
+def files_of(folder: RunFolder, manifest: dict[str, Any]) -> list[Path]:
+    """The files that hold the run's rows."""
+    if is_folded(manifest):
+        return [folder.parquet(table, manifest["folded_attempt"]) for table in TABLES]
+    return list(journals(folder, manifest).values())
+
+
+def attempts(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """The list is written at the first reopening."""
+    found: list[dict[str, Any]] = manifest.get("attempts") or [new_attempt(manifest)]
+    return found
+
+
+def new_attempt(manifest: dict[str, Any]) -> dict[str, Any]:
+    """`positions` gets the position that each rank went on from."""
+    return {key: manifest.get(key) for key in ("started", "command", "versions")} | {
+        "positions": {}
+    }
+
+
+def is_writing(seat: dict[str, Any], journal: Path) -> bool:
+    """Whether an open seat's process shows signs of life."""
+    writer = seat["writer"]
+    if seat["status"] != "running" or time.time() - journal.stat().st_mtime > SILENT_SECONDS:
+        return False
+    if os.name == "posix" and writer["host"] == platform.node():
+        try:
+            os.kill(writer["pid"], 0)  # Signal 0 only asks whether the process exists.
+        except OSError as error:
+            return not isinstance(error, ProcessLookupError)
+    return True
 
 
 def package_versions() -> dict[str, str]:

@@ -1,8 +1,6 @@
 """Reading a run, be it live, crashed or closed. Readers never lock or write."""
 
-import os
-import platform
-import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,14 +10,14 @@ import pyarrow.parquet as pq
 
 from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.books import Books
-from rollbook.episodes.table import Array, Context, Episodes, Rows, join_rows, take_rows
-from rollbook.errors import InputError
+from rollbook.episodes.table import Array, Context, Episodes, Rows
+from rollbook.errors import InputError, unknown
 from rollbook.runs.folder import TABLES, PathLike, RunFolder
 from rollbook.runs.journal import read_commits
+from rollbook.runs.manifest import is_folded, is_writing, journals, seats, world_size_of
+from rollbook.runs.ranks import Merge, SharedClock
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import SCHEMAS, joined, to_rows, widest_schema
-
-SILENT_SECONDS = 60
+from rollbook.runs.tables import SCHEMAS, excluded_rows, joined, to_rows, widest_schema
 
 
 class Series(NamedTuple):
@@ -38,38 +36,41 @@ class RunData:
     def __init__(self, folder: RunFolder):
         self.folder = folder
         self.path = folder.path
-        try:
-            self._open()
-        except FileNotFoundError:  # The run may have closed between the manifest and the journal.
-            self.manifest = folder.read_manifest()
-            if self.manifest["folded_attempt"] is None:
-                raise InputError(f"{self.path} is incomplete: its journal is missing") from None
-            self._open()
+        self.manifest = folder.read_manifest()
+        while True:
+            try:
+                self._open()
+                break
+            except FileNotFoundError:  # The run may have closed or reopened since its manifest.
+                before, self.manifest = self.manifest, folder.read_manifest()
+                if self.manifest == before:
+                    raise InputError(f"{self.path} is incomplete: its journal is missing") from None
         self.config: dict[str, Any] = self.manifest["config"]
 
     def _open(self) -> None:
-        self.manifest = self.folder.read_manifest()
-        state = self.manifest.get("state", {})
-        self._streams: dict[str, list[pa.Buffer]] = {table: [] for table in TABLES}
         self.status: str = self.manifest["status"]
-        if self.manifest["folded_attempt"] != self.manifest["attempt"]:
-            journal = self.folder.journal(self.manifest["attempt"])
-            if not _alive(self.manifest["writer"], journal.stat().st_mtime):
-                self.status = "crashed"
-            for commit in read_commits(journal):
-                state = commit.state
-                for table, stream in commit.streams.items():
-                    self._streams[table].append(stream)
-        self.state = RunState.from_json(state)
+        if is_folded(self.manifest):
+            self.state = RunState.from_json(self.manifest.get("state", {}))
+            return
+        paths = journals(self.folder, self.manifest)
+        if not any(map(is_writing, seats(self.manifest).values(), paths.values())):
+            self.status = "crashed"
+        self._commits = {rank: list(read_commits(path)) for rank, path in paths.items()}
+        self._states = {r: c[-1].state if c else RunState() for r, c in self._commits.items()}
+        self._shared = world_size_of(self.manifest) > 1
+        self.state = SharedClock(self._states).state() if self._shared else self._states[0]
 
-    def table(self, name: str) -> pa.Table:
-        """One of the run's tables, as Arrow."""
+    def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+        """One of the run's tables, as Arrow: all its columns, or only those that are named."""
         if name not in TABLES:
             raise InputError(f"a run has no table {name!r}; choose from {', '.join(TABLES)}")
-        parts = [pa.ipc.open_stream(stream).read_all() for stream in self._streams[name]]
-        if self.manifest["folded_attempt"] is not None:
-            parts.insert(0, self._parquet(name))
-        return joined(widest_schema(name, (part.schema for part in parts)), parts)
+        columns = [columns] if isinstance(columns, str) else columns
+        if is_folded(self.manifest):
+            parts = [self._parquet(name, columns)]
+        else:
+            parts = self._journal_parts(name)
+        schema = widest_schema(name, (part.schema for part in parts))
+        return joined(_chosen(name, schema, columns), parts)
 
     @cached_property
     def episodes(self) -> Episodes:
@@ -97,7 +98,7 @@ class RunData:
     @cached_property
     def scalars(self) -> dict[str, Series]:
         """Everything that was logged, by tag."""
-        grouped = self.table("scalars").group_by("tag", use_threads=False)
+        grouped = self.table("scalars", ["tag", "step", "value"]).group_by("tag", use_threads=False)
         lists = grouped.aggregate([("step", "list"), ("value", "list")])
         return {
             tag.as_py(): Series(steps.values.to_numpy(), values.values.to_numpy())
@@ -122,15 +123,30 @@ class RunData:
             **by_reason,
         )
 
-    def _parquet(self, name: str, **options: Any) -> pa.Table:
+    def _journal_parts(self, name: str) -> list[pa.Table]:
+        if not self._shared:
+            return [commit.table(name) for commit in self._commits[0] if name in commit.streams]
+        feeds = {
+            rank: (commit.chunk(only=name) for commit in commits)
+            for rank, commits in self._commits.items()
+        }
+        return [part for chunk in Merge(feeds, self._states) for part in chunk.tables.values()]
+
+    def _parquet(self, name: str, columns: Sequence[str] | None = None, **options: Any) -> pa.Table:
         path = self.folder.parquet(name, self.manifest["folded_attempt"])
         try:
-            return pq.ParquetFile(path, **options).read()
+            file = pq.ParquetFile(path, **options)
+            if columns is None:
+                return file.read()
+            schema = widest_schema(name, [file.schema_arrow])
+            return file.read(_chosen(name, schema, columns).names)
         except (OSError, pa.ArrowException) as error:
+            if self.folder.read_manifest() != self.manifest:
+                raise InputError(f"{self.path} has been reopened; read it again") from None
             raise InputError(f"cannot read {path}: {error}") from None
 
     def _rows(self, name: str) -> Rows:
-        if self._streams[name] or self.manifest["folded_attempt"] is None:
+        if not is_folded(self.manifest):
             return to_rows(self.table(name))
         text = [field.name for field in SCHEMAS[name] if field.type == pa.string()]
         return to_rows(self._parquet(name, read_dictionary=text))
@@ -147,21 +163,16 @@ class RunData:
         return rows | {AGENTS: np.array([totals.get(key) for key in keys], object)}
 
     def _excluded(self, training: bool) -> Rows:
-        rows = self._rows("excluded")
-        rows = take_rows(rows, np.isnan(rows["evaluation"]) == training)
-        evaluation = rows.pop("evaluation")
-        return join_rows([rows if training else rows | {"evaluation": evaluation.astype(np.int64)}])
+        return excluded_rows(self._rows("excluded"), training)
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.status} at step {self.state.step:,}>"
 
 
-def _alive(writer: dict[str, Any], last_sign: float) -> bool:
-    if time.time() - last_sign > SILENT_SECONDS:
-        return False
-    if os.name == "posix" and writer["host"] == platform.node():
-        try:
-            os.kill(writer["pid"], 0)  # Signal 0 only asks whether the process exists.
-        except OSError as error:
-            return not isinstance(error, ProcessLookupError)
-    return True
+def _chosen(table: str, schema: pa.Schema, columns: Sequence[str] | None) -> pa.Schema:
+    if columns is None:
+        return schema
+    for column in columns:
+        if column not in schema.names:
+            raise unknown(f"column of {table}", column, schema.names)
+    return pa.schema(map(schema.field, dict.fromkeys(columns)))

@@ -3,21 +3,20 @@
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable
-from dataclasses import asdict, replace
-from operator import methodcaller
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from rollbook.episodes.agents import AGENTS, agent_rows
 from rollbook.episodes.table import Episodes, Rows, join_rows
 from rollbook.runs.intake import Intake
-from rollbook.runs.journal import JournalWriter, encode
+from rollbook.runs.journal import Chunk, JournalWriter, encode
+from rollbook.runs.saved import Position
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import SCHEMAS, to_arrow
-from rollbook.sinks.update import About, Sink, Text, Update
+from rollbook.runs.tables import SCHEMAS, Tables, to_arrow
+from rollbook.sinks.fanout import Fanout
+from rollbook.sinks.update import Text, Update
 
 FLUSH_SECONDS = 0.5
 MAX_WAITING_EPISODES = 100_000
@@ -26,13 +25,11 @@ MAX_WAITING_EPISODES = 100_000
 class Recorder:
     """Commits twice a second from its own thread, whatever the training loop is busy with."""
 
-    def __init__(
-        self, intake: Intake, journal: JournalWriter, sinks: list[Sink], about: About, attempt: int
-    ):
+    def __init__(self, intake: Intake, journal: JournalWriter, sinks: Fanout, position: Position):
         self.journal = journal
         self._intake = intake
         self._sinks = sinks
-        self._attempt = attempt
+        self._position = dict(position)
         self._state = RunState()
         self._unwritten: deque[tuple[bytes, Update]] = deque()
         self._flushing = threading.Lock()
@@ -40,22 +37,30 @@ class Recorder:
         self._warned = False
         # Arrow imports pandas, if installed, on its first conversion. That would fail at exit.
         to_arrow("iterations", {"step": np.zeros(1, np.int64)})
-        self._each_sink(methodcaller("open", about))
         self._thread = threading.Thread(target=self._keep_flushing, name="rollbook", daemon=True)
         self._thread.start()
 
-    def flush(self, *, last: bool = False) -> None:
-        """Put everything so far on the disk. What a failed write leaves is kept for the next."""
+    def flush(self, *, last: bool = False, saving: bool = False) -> dict[str, Any]:
+        """Put everything so far on the disk. What a failed write leaves is kept for the next.
+
+        Returns the position and counters; when `saving`, also the trackers as of the same tick.
+        """
         with self._flushing:
-            state, update = self._intake.take()
-            tables = _tables(update, self._attempt)
+            with self._intake.clock.lock:
+                state, update = self._intake.take()
+                open_rows = self._intake.open_rows(state)
+                trackers = self._intake.tracker_states() if saving else None
+            tables = _tables(update, self._intake.attempt)
             if tables or last or replace(state, time=self._state.time) != self._state:
-                self._unwritten.append((encode(asdict(state), tables), update))
-                self._state = state
+                self._unwritten.append((encode(Chunk(state, tables, open_rows)), update))
+                self._state, self._position["step"] = state, state.step
+                for name, table in tables.items():
+                    self._position[name] += len(table)
             self.journal.touch()
             while self._unwritten:
                 self.journal.append(self._unwritten[0][0])
-                self._each_sink(methodcaller("write", self._unwritten.popleft()[1]))
+                self._sinks.write(self._unwritten.popleft()[1])
+            return {"position": dict(self._position), "counters": state, "trackers": trackers}
 
     def keep_up(self, waiting: int) -> None:
         """Make a loop that ends episodes faster than they can be written wait, to bound memory."""
@@ -69,7 +74,7 @@ class Recorder:
             self.flush(last=True)
         finally:
             self.journal.close()
-            self._each_sink(methodcaller("close"))
+            self._sinks.close()
 
     def _keep_flushing(self) -> None:
         while not self._stop.wait(FLUSH_SECONDS):
@@ -87,21 +92,8 @@ class Recorder:
                     stacklevel=1,
                 )
 
-    def _each_sink(self, action: Callable[[Sink], None]) -> None:
-        for sink in list(self._sinks):
-            try:
-                action(sink)
-            except Exception as error:  # noqa: BLE001 - No view of the run may stop the run.
-                self._sinks.remove(sink)
-                name = getattr(sink, "name", type(sink).__name__)
-                warnings.warn(
-                    f"{name} failed and is turned off ({error!r}); "
-                    "the run folder still gets every row",
-                    stacklevel=1,
-                )
 
-
-def _tables(update: Update, attempt: int) -> dict[str, pa.Table]:
+def _tables(update: Update, attempt: int) -> Tables:
     evaluated = Episodes.concat(evaluation.episodes for evaluation in update.evaluations)
     excluded: Rows = join_rows([update.episodes.excluded.rows, evaluated.excluded.rows])
     agents = join_rows([agent_rows(update.episodes.rows), agent_rows(evaluated.rows)])

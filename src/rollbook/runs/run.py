@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -22,25 +23,28 @@ from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs import interrupts
 from rollbook.runs.blocks import BlockFeed, as_block
-from rollbook.runs.fold import fold
 from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.runs.intake import Intake
-from rollbook.runs.journal import JournalWriter
-from rollbook.runs.manifest import new_manifest, package_versions
 from rollbook.runs.recorder import Recorder
+from rollbook.runs.saved import Resume, as_plain_data
+from rollbook.runs.seat import Seat
+from rollbook.runs.views import Views
 from rollbook.sinks.choosing import chosen_sinks
-from rollbook.sinks.tensorboard import TensorBoardSink, tensorboard_command
+from rollbook.sinks.tensorboard import tensorboard_command
 from rollbook.sinks.terminal import TerminalSink
-from rollbook.sinks.update import About, Sink
+from rollbook.sinks.update import Sink
 
 Env = TypeVar("Env")
 
 
 class Run:
-    """Records episodes, logs and evaluations into a new folder, on one clock.
+    """Records episodes, logs and evaluations into a folder, on one clock.
 
     Rows reach the disk within about a second. Closing folds them into Parquet; a run that is never
     closed is closed when Python exits.
+
+    `resume` reopens a run: at a `state_dict()`, after its last row (True), or at step 0
+    ("restart"). Processes that share a run each give their `rank`, and the `world_size`.
     """
 
     def __init__(
@@ -48,6 +52,9 @@ class Run:
         path: PathLike,
         config: Any = None,
         *,
+        resume: Resume = None,
+        rank: int = 0,
+        world_size: int = 1,
         tensorboard: bool = True,
         terminal: bool = False,
         sinks: Iterable[Sink | str] = (),
@@ -55,29 +62,35 @@ class Run:
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.closed = False
-        self._blocks = BlockFeed(self.tracker, lambda *point: self._intake.log(*point))
         self._normalisers: list[Any] = []
         self._pid = os.getpid()
         self._clock = Clock()
-        self._manifest = new_manifest(self._clock.id, config)
-        attempt = self._manifest["attempt"]
         outputs = chosen_sinks([*chosen_sinks(sinks), *[TerminalSink(self.path.name)] * terminal])
-        self._lock = self.folder.claim()
-        # The journal comes first: once there is a manifest, the run opens.
-        journal = JournalWriter(self.folder.journal(attempt))
-        self.folder.write_manifest(self._manifest)
-        # TensorBoard's files share the journal's disk and thread, so that they never fall behind.
-        outputs += [TensorBoardSink()] * tensorboard
-        about = About(self.path, self._manifest["started"], self._manifest["config"])
-        self._intake = Intake(self._clock, attempt)
-        self._recorder = Recorder(self._intake, journal, outputs, about, attempt)
+        self._seat = seat = Seat(self.folder, config, resume, rank, world_size, tensorboard)
+        self.attempt, self.rank, self.world_size = seat.attempt, seat.rank, seat.world_size
+        self.config: dict[str, Any] = seat.manifest["config"]
+        with ExitStack() as on_failure:
+            on_failure.callback(seat.release)
+            self._views = Views(seat, outputs, tensorboard)
+            past = seat.past
+            self._clock.id = seat.manifest["id"] + f"-{self.rank}" * (self.world_size > 1)
+            self._intake = Intake(self._clock, past, self.attempt, self.rank, self.world_size)
+            self.first_step = self.step  # Where this attempt began.
+            self._blocks = BlockFeed(self.tracker, self._intake.log, self.step, past.paused)
+            self._recorder = Recorder(self._intake, seat.journal, self._views.own, past.position)
+            on_failure.pop_all()
         self._release_signals = interrupts.guard()
         atexit.register(self._close_at_exit)
 
     @property
     def step(self) -> int:
-        """Rows delivered so far, over all tracked envs."""
+        """Rows delivered so far, over all of this process's tracked envs."""
         return self._clock.now
+
+    @property
+    def iterations(self) -> int:
+        """Iterations ended so far."""
+        return self._intake.iterations
 
     @property
     def tensorboard_command(self) -> str:
@@ -105,10 +118,16 @@ class Run:
         autoreset: str = "same_step",
         columns: ColumnSpecs | None = None,
         reward: Reward = "seen",
+        *,
+        continues: bool = False,
     ) -> Tracker:
-        """A tracker for you to feed. The run drains it."""
+        """A tracker for you to feed. The run drains it.
+
+        In a reopened run the k-th takes the k-th old one's place. It `continues` that one's open
+        episodes if you have restored your envs; otherwise they are cut.
+        """
         self._check_open()
-        return self._add_tracker(num_envs, autoreset, columns, lambda: reward)
+        return self._add_tracker(num_envs, autoreset, columns, lambda: reward, continues)
 
     def record(
         self,
@@ -119,6 +138,7 @@ class Run:
         *,
         autoreset: str = "same_step",
         columns: ColumnSpecs | None = None,
+        continues: bool = False,
     ) -> None:
         """Count one [time, env] block of a compiled loop. Each block follows on from the last.
 
@@ -126,7 +146,7 @@ class Run:
         """
         self._check_open()
         block = as_block(rewards, terminated, truncated)
-        self._blocks.feed(block, info, autoreset, columns)
+        self._blocks.feed(block, info, autoreset, columns, continues)
 
     def add_scalar(
         self, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any
@@ -195,7 +215,14 @@ class Run:
         self._check_open()
         self._blocks.release()
         self._recorder.flush()
-        return {"attempt": self._manifest["attempt"], "offset": self._recorder.journal.position}
+        return {"attempt": self.attempt, "offset": self._recorder.journal.position}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Sync, and return plain data for your checkpoint, to reopen with `Run(resume=state)`."""
+        self._check_open()
+        self._blocks.release()
+        synced = self._recorder.flush(saving=True)
+        return as_plain_data(self._seat.manifest, self.rank, self._blocks.paused, **synced)
 
     def close(self, status: str = "finished") -> None:
         """Exclude the open episodes as cut, and fold the journal into Parquet."""
@@ -204,13 +231,13 @@ class Run:
         self.closed = True
         atexit.unregister(self._close_at_exit)
         try:
-            self._blocks.release()
-            for tracker in self._intake.trackers:
-                tracker.reset()
-            self._recorder.close()
-            fold(self.folder, self._manifest | {"status": status, "versions": package_versions()})
+            with closing(self._views):
+                self._blocks.release()
+                self._intake.cut_open()
+                self._recorder.close()
+            self._seat.close(status, self._views.rebuild)
         finally:
-            self._lock.release()
+            self._seat.release()
             self._release_signals()
         for tracker in self._intake.trackers if self.step else ():
             for name in tracker.unseen_columns():
@@ -238,8 +265,11 @@ class Run:
         autoreset: str,
         columns: ColumnSpecs | None,
         reward: Callable[[], Reward],
+        continues: bool = False,
     ) -> Tracker:
-        return self._intake.add_tracker(num_envs, autoreset, columns, reward, self._on_settled)
+        return self._intake.add_tracker(
+            num_envs, autoreset, columns, reward, self._on_settled, continues
+        )
 
     def _on_settled(self, waiting: int) -> None:
         if not self.closed and os.getpid() == self._pid:

@@ -1,12 +1,14 @@
 """The tables' schemas, and the way between NumPy columns and Arrow."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rollbook.episodes.table import Rows
+from rollbook.episodes.table import Array, Rows, join_rows, take_rows
+
+Tables = dict[str, pa.Table]
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 _WHEN = {"iteration": _INT, "time": _FLOAT, "attempt": _INT}
@@ -93,6 +95,33 @@ def joined(schema: pa.Schema, parts: Iterable[pa.Table]) -> pa.Table:
         )
 
     return pa.concat_tables([pa.Table.from_batches([], schema), *map(conformed, parts)])
+
+
+def stacked(table: str, parts: Sequence[pa.Table]) -> pa.Table:
+    """`joined`, under the widest of the parts' schemas."""
+    return joined(widest_schema(table, (part.schema for part in parts)), parts)
+
+
+def with_columns(part: pa.Table, **columns: Any) -> pa.Table:
+    return pa.table(dict(zip(part.column_names, part.columns, strict=True)) | columns)
+
+
+def is_superseded(excluded: pa.Table) -> Array:
+    return np.asarray(to_rows(excluded.select(["reason"]))["reason"] == "superseded")
+
+
+def is_training(table: str, part: pa.Table) -> Array:
+    """Rows whose `step` is the tick that an episode ended on. The others lie between ticks."""
+    if table in ("excluded", "agents"):
+        return np.asarray(part["evaluation"].is_null())
+    return np.full(len(part), table == "episodes")
+
+
+def excluded_rows(rows: Rows, training: bool) -> Rows:
+    """The training or the evaluation episodes of `excluded`, in order of step."""
+    rows = take_rows(rows, np.isnan(rows["evaluation"]) == training)
+    evaluation = rows.pop("evaluation")
+    return join_rows([rows if training else rows | {"evaluation": evaluation.astype(np.int64)}])
 
 
 def to_rows(table: pa.Table) -> Rows:

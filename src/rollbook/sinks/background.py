@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from typing import Any
 
 from rollbook.sinks.update import About, Sink, Update
@@ -15,15 +16,15 @@ class Background(Sink):
     """Runs a sink in its own thread. A failure or a stall there is raised by the next call here."""
 
     def __init__(self, sink: Sink):
-        self._sink = sink
-        self._queue: queue.SimpleQueue[Update | None] = queue.SimpleQueue()
+        self.sink = sink
+        self._queue: queue.SimpleQueue[tuple[str, Update] | None] = queue.SimpleQueue()
         self._opened = threading.Event()
         self._error: Exception | None = None
         self._put = self._taken = 0
 
     @property
     def name(self) -> str:
-        return type(self._sink).__name__
+        return type(self.sink).__name__
 
     def open(self, about: About) -> None:
         self._thread = threading.Thread(
@@ -37,9 +38,21 @@ class Background(Sink):
     def write(self, update: Update) -> None:
         if self._put - self._taken > MAX_WAITING_ROWS:
             self._error = TimeoutError(f"it fell over {MAX_WAITING_ROWS:,} rows behind")
+        self._send("write", update)
+
+    def recall(self, update: Update) -> None:
+        """Old rows come faster than any sink takes them, so this waits for the last ones."""
+        deadline = time.monotonic() + CLOSE_SECONDS
+        while self._taken < self._put and not self._error:
+            if time.monotonic() > deadline:
+                self._error = TimeoutError(f"it made no progress for {CLOSE_SECONDS:g} s")
+            time.sleep(0.002)
+        self._send("recall", update)
+
+    def _send(self, method: str, update: Update) -> None:
         self._check()
         self._put += _size(update)
-        self._queue.put(update)
+        self._queue.put((method, update))
 
     def close(self) -> None:
         """Waits for as long as the sink makes progress."""
@@ -57,13 +70,14 @@ class Background(Sink):
             raise self._error
 
     def _serve(self, about: About) -> None:
-        sink: Any = self._sink
+        sink: Any = self.sink
         try:
             if hasattr(sink, "open"):
                 sink.open(about)
             self._opened.set()
-            while (update := self._queue.get()) is not None and not self._error:
-                sink.write(update)
+            while (item := self._queue.get()) is not None and not self._error:
+                method, update = item
+                getattr(sink, method)(update)
                 self._taken += _size(update)
             sink.close()
         except Exception as error:  # noqa: BLE001 - It is raised again in the run's thread.
@@ -74,3 +88,8 @@ class Background(Sink):
 def _size(update: Update) -> int:
     """In rows, with an allowance for the update itself."""
     return 100 + len(update.episodes) + len(update.scalars.step)
+
+
+def bare(sink: Sink) -> Sink:
+    """The sink itself, without its thread."""
+    return sink.sink if isinstance(sink, Background) else sink

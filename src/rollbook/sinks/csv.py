@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.episodes.agents import AGENTS
-from rollbook.sinks.update import About, Sink, Update
+from rollbook.sinks.update import About, FileSink, Update
+
+HEADINGS = {"episodes": "episode,step,", "evaluations": "episode,step,", "scalars": "step,tag,"}
 
 
-class CsvSink(Sink):
+class CsvSink(FileSink):
     """`episodes.csv`, `evaluations.csv` and `scalars.csv`, by default in the run's `csv/`."""
 
     def __init__(self, folder: str | Path | None = None):
@@ -19,9 +21,15 @@ class CsvSink(Sink):
 
     def open(self, about: About) -> None:
         folder = Path(self._folder or about.path / "csv")
+        # A folder outside the run may hold another run's files, which look like this one's.
+        mark = folder / f".rollbook-{about.id}"
+        ours = mark.exists() or (self._folder is None and about.attempt > 0)
         self._tables = {
-            name: _Table(folder / f"{name}.csv") for name in ("episodes", "evaluations", "scalars")
+            name: _Table(folder / f"{name}.csv", heading if ours else None)
+            for name, heading in HEADINGS.items()
         }
+        if not ours:
+            mark.touch()
 
     def write(self, update: Update) -> None:
         self._tables["episodes"].add(update.episodes.rows)
@@ -30,7 +38,7 @@ class CsvSink(Sink):
             self._tables["evaluations"].add(evaluation.episodes.rows)
 
 
-class MonitorSink(Sink):
+class MonitorSink(FileSink):
     """Stable-Baselines3's `monitor.csv` layout, which its `load_results` and plots read."""
 
     def __init__(self, path: str | Path | None = None):
@@ -38,7 +46,8 @@ class MonitorSink(Sink):
 
     def open(self, about: About) -> None:
         title = json.dumps({"t_start": about.started, "env_id": about.config.get("env")})
-        self._table = _Table(Path(self._path or about.path / "monitor.csv"), f"#{title}\nr,l,t\n")
+        path, heading = Path(self._path or about.path / "monitor.csv"), f"#{title.split(',')[0]},"
+        self._table = _Table(path, heading, f"#{title}\nr,l,t\n")
         self._table.columns = ["r", "l", "t"]
 
     def write(self, update: Update) -> None:
@@ -47,8 +56,14 @@ class MonitorSink(Sink):
 
 
 class _Table:
-    def __init__(self, path: Path, opening: str = ""):
+    def __init__(self, path: Path, heading: str | None, opening: str = ""):
+        """A file that is empty or starts with `heading` is an earlier view of this run."""
         path.parent.mkdir(parents=True, exist_ok=True)
+        if heading and path.exists():
+            with path.open("rb") as old:
+                earlier = old.read(len(heading)) in (b"", heading.encode())
+            if earlier:
+                path.unlink()
         with path.open("x", encoding="utf-8") as file:  # Never over somebody's file.
             file.write(opening)
         self._path = path

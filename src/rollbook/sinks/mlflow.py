@@ -36,7 +36,8 @@ class MlflowSink(Sink):
             return
         known = client.get_experiment_by_name(self._experiment)
         experiment = known.experiment_id if known else client.create_experiment(self._experiment)
-        self._id = client.create_run(experiment, run_name=about.path.name).info.run_id
+        tags = {"rollbook.id": about.id, "rollbook.attempt": str(about.attempt)}
+        self._id = client.create_run(experiment, tags=tags, run_name=about.title).info.run_id
         param = self._mlflow.entities.Param
         params = [param(_key(key), str(value)[:MAX_TEXT]) for key, value in about.config.items()]
         for start in range(0, len(params), MAX_PARAMS):

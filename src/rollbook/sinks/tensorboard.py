@@ -5,6 +5,7 @@ import shlex
 import struct
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from time import time as unix_time
 from typing import Any
 
 import google_crc32c
@@ -15,7 +16,7 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from rollbook.episodes.table import RESERVED_NAMES, Episodes
 from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG, logged_points
-from rollbook.sinks.update import About, Sink, Text, Update
+from rollbook.sinks.update import About, FileSink, Text, Update
 
 POINTS_SERVED = 10_000_000
 _LENGTH = struct.Struct("<Q")
@@ -28,15 +29,22 @@ def tensorboard_command(folder: Path) -> str:
     )
 
 
-class TensorBoardSink(Sink):
+def remove_events(folder: Path) -> None:
+    for file in folder.glob("events.out.tfevents.*.rollbook"):
+        file.unlink()
+
+
+class TensorBoardSink(FileSink):
     """A point per episode at the episode's own step, as the server keeps one point per step."""
 
     def open(self, about: About) -> None:
         folder, started = about.path / "tensorboard", about.started
         folder.mkdir(exist_ok=True)
+        remove_events(folder)
         self._started = started
         self._last_steps: dict[str, int] = {}
-        self._file = (folder / f"events.out.tfevents.{int(started)}.rollbook").open("wb")
+        # A running server reads a file of a known name only from where it left off.
+        self._file = (folder / f"events.out.tfevents.{unix_time():.6f}.rollbook").open("wb")
         self._events: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
         self._headers: dict[int, bytes] = {}
         self._named_shaped = False

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from rollbook.episodes.summary import Summary
 from rollbook.sinks.curve import Curve
-from rollbook.sinks.update import Sink, Update
+from rollbook.sinks.update import About, Sink, Update
 from rollbook.text import printable
 
 LINE_SECONDS = 5.0
@@ -31,6 +31,14 @@ class TerminalSink(Sink):
         self._evaluation = ""
         self._printed = (0, -LINE_SECONDS)
         self._live: Live | None = None
+
+    def open(self, about: About) -> None:
+        self._recent[0] = about.step, about.time
+        self._printed = about.step, about.time - LINE_SECONDS
+
+    def recall(self, update: Update) -> None:
+        self._take_window(update)
+        self._curve.add(update.episodes)
 
     def write(self, update: Update) -> None:
         if update.step > self._recent[-1][0]:

@@ -40,7 +40,7 @@ class Text(NamedTuple):
 
 
 class Update(NamedTuple):
-    """Everything new in one commit. Times are seconds since the run started."""
+    """Everything new in one commit. Times are seconds that the run has run."""
 
     step: int
     time: float
@@ -55,9 +55,19 @@ class About(NamedTuple):
     path: Path
     started: float  # Unix time.
     config: dict[str, Any]
+    id: str = ""
+    attempt: int = 0
+    step: int = 0  # Where a reopened run goes on from.
+    time: float = 0.0
+
+    @property
+    def title(self) -> str:
+        return self.path.name + f" (attempt {self.attempt})" * (self.attempt > 0)
 
 
 class Sink(ABC):
+    """One that has `recall(update)` is first given the rows that a reopened run has kept."""
+
     def open(self, about: About) -> None:  # noqa: B027 - Optional.
         """Called once, when the run's folder exists."""
 
@@ -66,3 +76,10 @@ class Sink(ABC):
 
     def close(self) -> None:  # noqa: B027 - Optional.
         """Called once, after the last update."""
+
+
+class FileSink(Sink):
+    """One whose files are derived from the rows, so that `open` may start them afresh."""
+
+    def recall(self, update: Update) -> None:
+        self.write(update)

@@ -26,9 +26,8 @@ class WandbSink(Sink):
             self._run = active
             return
         beside = {"reinit": "create_new"} if active else {}
-        self._run = self._wandb.init(
-            **{"name": about.path.name, "config": about.config, **beside, **self._options}
-        )
+        ours = {"name": about.title, "config": about.config, "tags": [f"rollbook:{about.id}"]}
+        self._run = self._wandb.init(**{**ours, **beside, **self._options})
         _STARTED.add(self._run.id)
 
     def write(self, update: Update) -> None:

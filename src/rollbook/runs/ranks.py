@@ -1,0 +1,133 @@
+"""Several ranks' rows on one clock.
+
+Each rank counts its own ticks. The run's clock takes a vector step from each rank in turn, and
+passes over ranks that have no more, so the order never depends on which process was quicker.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollbook.episodes.table import NEVER, Array
+from rollbook.runs.interleaving import Delivery, Interleaver, ticks_needed
+from rollbook.runs.journal import Chunk
+from rollbook.runs.state import RunState
+from rollbook.runs.tables import is_training, stacked, with_columns
+
+RANK_SCHEMA = pa.schema({"rank": pa.int64(), "rank_step": pa.int64()})
+
+
+def _width(state: RunState) -> int:
+    return state.sources[0].num_envs if state.sources else 1
+
+
+class SharedClock:
+    def __init__(self, states: Mapping[int, RunState]):
+        self._states = states
+        self._first_envs, envs = {}, 0
+        for rank, state in states.items():
+            self._first_envs[rank] = envs
+            envs += max((each.first_env + each.num_envs for each in state.sources), default=0)
+
+    def state(self) -> RunState:
+        states = self._states.values()
+        early = [
+            state.early_until
+            if state.early_until == NEVER
+            else int(self._steps(rank, np.array(state.early_until), False))
+            for rank, state in self._states.items()
+        ]
+        totals: dict[str, Any] = {
+            name: combine(getattr(state, name) for state in states)
+            for combine, names in (
+                (sum, ("step", "open_episodes", "open_steps", "reset_only")),
+                (max, ("time", "iterations", "evaluations_shaped")),
+            )
+            for name in names
+        }
+        sources = tuple(
+            replace(source, first_env=source.first_env + self._first_envs[rank])
+            for rank, state in self._states.items()
+            for source in state.sources
+        )
+        return RunState(**totals, early_until=max(early), sources=sources)
+
+    def from_rank(self, rank: int, table: str, part: pa.Table) -> pa.Table:
+        own = part["step"].to_numpy()
+        steps = self._steps(rank, own, is_training(table, part))
+        part = with_columns(part, step=steps, rank=np.full(len(part), rank), rank_step=own)
+        return _shifted(table, part, self._first_envs[rank])
+
+    def to_rank(self, rank: int, table: str, part: pa.Table) -> pa.Table:
+        part = part.filter(part["rank"].to_numpy() == rank)
+        part = with_columns(part, step=part["rank_step"]).drop_columns(RANK_SCHEMA.names)
+        return _shifted(table, part, -self._first_envs[rank])
+
+    def _steps(self, rank: int, own: Array, is_tick: Array | bool) -> Array:
+        """A tick follows the lower ranks' vector step; a moment between ticks follows all."""
+        state = self._states[rank]
+        rows = -(-(np.minimum(own, state.step) + is_tick) // _width(state))
+        steps = own.astype(np.int64)
+        for other, theirs in self._states.items():
+            if other != rank:
+                before = rows - (is_tick & (other > rank))
+                steps = steps + np.minimum(before * _width(theirs), theirs.step)
+        return steps
+
+
+def _shifted(table: str, part: pa.Table, envs: int) -> pa.Table:
+    if not envs or table not in ("episodes", "excluded"):
+        return part
+    return with_columns(part, env=part["env"].to_numpy() + envs * is_training(table, part))
+
+
+class Merge:
+    """Ranks' chunks as the run's. Without their `final` states, it goes by the latest ones."""
+
+    def __init__(
+        self,
+        feeds: Mapping[int, Iterable[Chunk | None]],
+        final: Mapping[int, RunState] | None = None,
+    ):
+        self._latest = dict.fromkeys(feeds, RunState())
+        self._states = final or self._latest
+        self._interleaver = Interleaver({r: self._deliveries(r, feed) for r, feed in feeds.items()})
+
+    @property
+    def ended(self) -> bool:
+        return self._interleaver.moment == math.inf
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for released in self._interleaver:
+            clock = SharedClock(self._states)
+            found: dict[str, dict[int, list[pa.Table]]] = {}
+            for rank, name, part in released:
+                found.setdefault(name, {}).setdefault(rank, []).append(part)
+            tables = {name: _in_order(clock, name, parts) for name, parts in found.items()}
+            rows = max(0, self._interleaver.moment)
+            passed = {
+                rank: replace(state, step=int(min(state.step, rows * _width(state))))
+                for rank, state in self._latest.items()
+            }
+            yield Chunk(SharedClock(passed).state(), tables)
+
+    def _deliveries(self, rank: int, feed: Iterable[Chunk | None]) -> Iterator[Delivery | None]:
+        for chunk in feed:
+            if chunk is None:
+                yield None
+                continue
+            self._latest[rank] = chunk.state
+            step, width = chunk.state.step, _width(self._states[rank])
+            due = {n: -(-ticks_needed(n, part, step) // width) for n, part in chunk.tables.items()}
+            yield Delivery(step // width, chunk.tables, due)
+
+
+def _in_order(clock: SharedClock, table: str, by_rank: Mapping[int, list[pa.Table]]) -> pa.Table:
+    """By step, as far as each rank's own order allows: positions rest on that."""
+    parts = [clock.from_rank(r, table, stacked(table, by_rank[r])) for r in sorted(by_rank)]
+    keys = np.concatenate([np.maximum.accumulate(part["step"].to_numpy()) for part in parts])
+    return stacked(table, parts).take(keys.argsort(kind="stable"))

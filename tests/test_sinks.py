@@ -99,6 +99,19 @@ def test_two_open_runs_get_a_wandb_run_each():
     assert len(list(Path().glob("wandb/offline-run-*"))) == 2
 
 
+@needs("wandb")
+def test_a_reopened_run_gets_a_wandb_run_of_its_own_from_the_resumed_step():
+    import wandb
+
+    wandb.teardown()
+    record()
+    with rb.Run("run", resume=True, sinks=["wandb:episodes"]) as run:
+        run.tracker(1).step(7, True, False)
+        names = wandb.run.name, wandb.run.tags
+    assert names == ("run (attempt 1)", (f"rollbook:{rb.read('run').manifest['id']}",))
+    assert curve(wandb_history(), "charts/episodic_return") == [(4, 7)]
+
+
 @needs("mlflow")
 def test_mlflow():
     import mlflow
@@ -116,6 +129,12 @@ def test_mlflow():
     ]
     assert (run.data.metrics["iteration/return_mean"], run.data.metrics["loss _mean_"]) == (3, 0.5)
     assert (run.data.params["env"], run.info.status) == ("toy", "FINISHED")
+
+    with rb.Run("run", resume=True, sinks=[rb.MlflowSink(uri)]) as reopened:
+        reopened.log({"loss": 1})
+    same = f"tags.`rollbook.id` = '{run.data.tags['rollbook.id']}'"
+    newest, _ = client.search_runs([run.info.experiment_id], same)
+    assert (newest.info.run_name, newest.data.metrics) == ("run (attempt 1)", {"loss": 1})
 
 
 @pytest.mark.parametrize("trouble", ["open", "write", "stall", "backlog"])

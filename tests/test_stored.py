@@ -3,9 +3,12 @@
 The folders in stored/ are never rewritten. A new version adds its own beside them.
 """
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import rollbook as rb
@@ -22,6 +25,40 @@ def test_a_run_of_format_1(name, status, monkeypatch):
     assert data.episodes["cause"].tolist() == ["fell", "timeout"]
     assert (data.episodes.summary().invalid, data.evaluations.returns.tolist()) == (1, [3])
     assert data.scalars["loss"].values.tolist() == [0.5]
+
+
+@pytest.mark.parametrize("name", ["closed", "crashed"])
+def test_a_run_of_format_1_reopens(name):
+    shutil.copytree(STORED / "format-1" / name, "run")
+    with rb.Run("run", resume=True) as run:
+        step = run.step
+        run.tracker(1).step(9, True, False)
+    data, episodes = rb.read("run"), pd.read_parquet("run/episodes")
+    assert (episodes.episode_return.tolist(), episodes.step.tolist()) == ([1, 5, 9], [0, 3, step])
+    assert (data.config, data.books.balanced, data.books.open) == ({"seed": 7}, True, 0)
+    assert len({*data.episodes.ids, *data.excluded.ids}) == 3 + len(data.excluded)
+    assert data.scalars["loss"].values.tolist() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "steps", "returns", "resumed"),
+    [
+        ("resumed", 1, [0, 3], [1, 22], [1, 102, 200]),
+        ("two-ranks", 2, [0, 2, 5, 7], [1, 1, 22, 22], [1, 1, 102, 200, 102, 200]),
+    ],
+)
+def test_a_resumed_run_of_format_1_opens_and_goes_back_to_its_state(
+    name, ranks, steps, returns, resumed
+):
+    stored = STORED / "format-1"
+    data = rb.read(shutil.copytree(stored / name, "run"))
+    assert (data.episodes.steps.tolist(), data.episodes.returns.tolist()) == (steps, returns)
+    assert data.excluded.where(reason="superseded").returns.tolist() == [-1, -1] * ranks
+    assert data.books == rb.Books(4 * ranks, finished=3 * ranks, cut=ranks)
+    for rank, state in enumerate(json.loads((stored / f"{name}-states.json").read_text())):
+        with rb.Run("run", resume=state, rank=rank, world_size=ranks) as run:
+            run.tracker(2, continues=True).step([200, 100], [1, 1], [0, 0])
+    assert sorted(rb.read("run").episodes.returns) == sorted(resumed)
 
 
 def test_a_checkpoint_of_format_1():

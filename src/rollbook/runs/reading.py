@@ -15,7 +15,7 @@ from rollbook.errors import InputError, unknown
 from rollbook.runs.folder import TABLES, PathLike, RunFolder
 from rollbook.runs.journal import read_commits
 from rollbook.runs.manifest import is_folded, is_writing, journals, seats, world_size_of
-from rollbook.runs.ranks import Merge, SharedClock
+from rollbook.runs.ranks import RANK_SCHEMA, Merge, SharedClock
 from rollbook.runs.state import RunState
 from rollbook.runs.tables import SCHEMAS, excluded_rows, joined, to_rows, widest_schema
 
@@ -130,7 +130,8 @@ class RunData:
             rank: (commit.chunk(only=name) for commit in commits)
             for rank, commits in self._commits.items()
         }
-        return [part for chunk in Merge(feeds, self._states) for part in chunk.tables.values()]
+        merged = (part for chunk in Merge(feeds, self._states) for part in chunk.tables.values())
+        return [RANK_SCHEMA.empty_table(), *merged]
 
     def _parquet(self, name: str, columns: Sequence[str] | None = None, **options: Any) -> pa.Table:
         path = self.folder.parquet(name, self.manifest["folded_attempt"])

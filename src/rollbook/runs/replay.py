@@ -13,6 +13,8 @@ from rollbook.runs.ranks import RANK_SCHEMA
 from rollbook.runs.tables import SCHEMAS, excluded_rows, is_superseded, to_rows
 from rollbook.sinks.update import Evaluation, Iteration, Scalars, Text, Update
 
+ADDED_BY_THE_RUN = {"iteration", "attempt", "evaluation", "mode"}
+
 
 def training_episodes(chunk: Chunk) -> Episodes:
     context = Context({}, chunk.state.early_until, chunk.state.shaped)
@@ -97,7 +99,9 @@ def _evaluations(chunk: Chunk) -> Iterator[Evaluation]:
 
 
 def _rows(chunk: Chunk, table: str) -> Rows:
-    return to_rows(chunk.tables[table] if table in chunk.tables else SCHEMAS[table].empty_table())
+    rows = to_rows(chunk.tables[table] if table in chunk.tables else SCHEMAS[table].empty_table())
+    # As in new rows, where the run's own columns follow the user's.
+    return {name: rows[name] for name in sorted(rows, key=ADDED_BY_THE_RUN.__contains__)}
 
 
 def _excluded(chunk: Chunk, training: bool) -> Rows | None:

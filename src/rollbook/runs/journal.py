@@ -44,7 +44,12 @@ class Commit(NamedTuple):
         return pa.ipc.open_stream(self.streams[name]).read_all()
 
     def chunk(self, only: str | None = None) -> Chunk:
-        tables = {name: self.table(name) for name in self.streams if only in (None, name)}
+        """With copies of the rows, or a small table that waits would keep its whole commit."""
+        tables = {
+            name: pa.ipc.open_stream(stream.to_pybytes()).read_all()
+            for name, stream in self.streams.items()
+            if only in (None, name)
+        }
         return Chunk(self.state, tables, self.open_rows)
 
 

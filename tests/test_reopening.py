@@ -22,7 +22,8 @@ from played import (
 from toys import Scripted, needs, vector
 
 import rollbook as rb
-from rollbook.runs import history, intake, recorder
+from rollbook.runs import history, recorder, slots
+from rollbook.runs.journal import read_commits
 from rollbook.sinks.terminal import TerminalSink
 
 
@@ -243,7 +244,7 @@ def test_the_state_is_exact_in_a_torch_checkpoint():
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_resume_true_keeps_every_row_and_cuts_what_a_crash_left_open(listed, monkeypatch):
-    monkeypatch.setattr(intake, "MAX_LISTED_OPEN", 3 * listed)
+    monkeypatch.setattr(slots, "MAX_LISTED_OPEN", 3 * listed)
     with rb.Run("live", resume=True) as run:
         run.tracker(3).step([1, 2, 3], [1, 0, 0], [0, 0, 0])
         run.flush()
@@ -325,6 +326,17 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_changes(ending):
         rb.Run("nowhere", resume=older)
     assert (files(path), Path("nowhere").exists()) == (before, False)
     rb.Run(path, resume=older).close()
+
+
+def test_reopening_never_holds_many_rows_at_once(monkeypatch):
+    monkeypatch.setattr(history, "CHUNK_ROWS", 50)
+    for _ in range(2):
+        with rb.Run("run", resume="restart") as run:
+            play(run, run.tracker(20), 0, 150)
+    with rb.Run("run", resume=True):
+        (journal,) = Path("run/journal").iterdir()
+        sizes = [sum(map(len, each.chunk().tables.values())) for each in read_commits(journal)]
+    assert max(sizes) < 4 * 50 < sum(sizes) / 5
 
 
 def test_a_newer_format_is_not_reopened():

@@ -192,6 +192,13 @@ class Tracker:
             self._settle()
             return self._ledger.next_id
 
+    @property
+    def early_until(self) -> int:
+        """The tick at which the last env finished its first episode."""
+        with self.clock.lock:
+            self._settle()
+            return self._ledger.early_until
+
     def open_rows(self) -> Rows:
         """The id, last step, env, return and length of each open episode."""
         with self.clock.lock:

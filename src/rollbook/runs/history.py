@@ -33,17 +33,20 @@ def _unfolded(folder: RunFolder, manifest: dict[str, Any], rank: int) -> Iterato
     states = {r: RunState.from_json(seat.get("state", {})) for r, seat in seats(manifest).items()}
     final = states[rank]
 
-    def deliveries(table: str) -> Iterator[Delivery]:
+    def parts(table: str) -> Iterator[pa.Table]:
         path = folder.parquet(table, manifest["folded_attempt"])
         with pq.ParquetFile(path, pre_buffer=False) as file:
             for batch in file.iter_batches(CHUNK_ROWS, use_threads=False):
                 part = pa.Table.from_batches([batch])
-                if len(states) > 1:
-                    part = SharedClock(states).to_rank(rank, table, part)
-                due = ticks_needed(table, part, final.step)
-                # The rest of an evaluation may be in the next batch.
-                reach = int(due.max(initial=0)) - (table in ("evaluations", "excluded"))
-                yield Delivery(reach, {table: part}, {table: due})
+                yield SharedClock(states).to_rank(rank, table, part) if len(states) > 1 else part
+
+    def deliveries(table: str) -> Iterator[Delivery]:
+        for part in parts(table):
+            live = part.filter(~is_superseded(part)) if table == "excluded" else part
+            due = ticks_needed(table, live, final.step)
+            # The rest of an evaluation may be in the next batch.
+            reach = int(due.max(initial=0)) - (table in ("evaluations", "excluded"))
+            yield Delivery(reach, {table: live}, {table: due})
 
     interleaver = Interleaver({table: deliveries(table) for table in TABLES})
     ended = iterations = 0
@@ -57,10 +60,12 @@ def _unfolded(folder: RunFolder, manifest: dict[str, Any], rank: int) -> Iterato
         state = replace(final, step=step, iterations=iterations, open_steps=step - ended)
         yield Chunk(replace(state, reset_only=0), tables)
     yield Chunk(final, {})
+    for part in parts("excluded"):
+        yield Chunk(final, {"excluded": part.filter(is_superseded(part))})
 
 
 def _lengths(table: str, part: pa.Table) -> int:
     """The ticks that these rows account for."""
     if table == "excluded":
-        part = part.filter(is_training(table, part) & ~is_superseded(part))
+        part = part.filter(is_training(table, part))
     return int(part["length"].to_numpy().sum()) if table in ("episodes", "excluded") else 0

@@ -48,8 +48,8 @@ class Recorder:
         with self._flushing:
             with self._intake.clock.lock:
                 state, update = self._intake.take()
-                open_rows = self._intake.open_rows(state)
-                trackers = self._intake.tracker_states() if saving else None
+                open_rows = self._intake.slots.open_rows()
+                trackers = self._intake.slots.states() if saving else None
             tables = _tables(update, self._intake.attempt)
             if tables or last or replace(state, time=self._state.time) != self._state:
                 self._unwritten.append((encode(Chunk(state, tables, open_rows)), update))

@@ -25,6 +25,7 @@ from rollbook.runs import interrupts
 from rollbook.runs.blocks import BlockFeed, as_block
 from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.runs.intake import Intake
+from rollbook.runs.logged import checked_scalars, number
 from rollbook.runs.recorder import Recorder
 from rollbook.runs.saved import Resume, as_plain_data
 from rollbook.runs.seat import Seat
@@ -159,7 +160,7 @@ class Run:
             self.log({tag: scalar_value}, None if self._intake.trackers else global_step)
         else:
             self._check_open()
-            self._blocks.hold(encodable(tag), _number(tag, scalar_value))
+            self._blocks.hold(encodable(tag), number(tag, scalar_value))
 
     def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
         """As in TensorBoard's `SummaryWriter`, at the current step."""
@@ -169,14 +170,7 @@ class Run:
     def log(self, scalars: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers, by default at the current step. A value of None is not recorded."""
         self._check_open()
-        tags, values = [], []
-        for tag, value in scalars.items():
-            if value is not None:
-                tags.append(tag if type(tag) is str and tag.isascii() else encodable(tag))
-                values.append(value if type(value) is float else _number(tag, value))
-        if step is not None and not (0 <= step < 2**63 and step == int(step)):
-            raise InputError(f"step must be a whole number from 0, not {step!r}")
-        self._intake.log(tags, values, None if step is None else int(step))
+        self._intake.log(*checked_scalars(scalars, step))
 
     def end_iteration(self) -> Summary:
         """Close an iteration, and summarise exactly the episodes that ended in it."""
@@ -233,7 +227,8 @@ class Run:
         try:
             with closing(self._views):
                 self._blocks.release()
-                self._intake.cut_open()
+                for tracker in self._intake.slots.trackers:
+                    tracker.reset()
                 self._recorder.close()
             self._seat.close(status, self._views.rebuild)
         finally:
@@ -293,13 +288,3 @@ def _status_after(error: object) -> str:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished"
     return "failed" if isinstance(error, Exception) else "interrupted"
-
-
-def _number(tag: str, value: Any) -> float:
-    try:
-        if not isinstance(value, str | bytes):
-            return float(value.item() if hasattr(value, "item") else value)
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
-    raise InputError(f"log() takes one number per tag, but {tag!r} has {found}")

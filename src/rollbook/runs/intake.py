@@ -1,7 +1,7 @@
 """What a run has been given since its last commit."""
 
-import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,32 +9,34 @@ import numpy as np
 from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.episodes.scores import Reward
-from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
+from rollbook.runs.past import Past
+from rollbook.runs.slots import Slots
 from rollbook.runs.state import RunState, Source
 from rollbook.sinks.update import Evaluation, Iteration, Scalars, Text, Update
-
-# Each tracked batch numbers its episodes in a range of its own, so that ids never depend on the
-# order in which batches are settled.
-IDS_PER_SOURCE = 10**12
 
 
 class Intake:
     """Gathers a run's trackers, logs and evaluations onto one clock. Safe across threads."""
 
-    def __init__(self, clock: Clock, attempt: int):
-        self.clock = clock
-        self.trackers: list[Tracker] = []
-        self.iterations = 0
-        self.evaluations = 0
+    def __init__(self, clock: Clock, past: Past, attempt: int, rank: int, world_size: int):
+        state = past.state
+        clock.set(state.step, state.time)
+        self.clock, self.attempt = clock, attempt
+        self.iterations = state.iterations
         self.waiting = 0
-        self._attempt = attempt
-        self._rewards: list[Callable[[], Reward]] = []  # An env may reveal more as it is played.
-        self._evaluations_shaped = False
+        # Ranks take evaluations' numbers in turn.
+        self._world_size = world_size
+        self._next_evaluation = past.next_evaluation + (rank - past.next_evaluation) % world_size
+        self._evaluations_shaped = state.evaluations_shaped
         self._marks: list[tuple[int, float]] = []
-        self._unmarked = Summary(), Summary()  # Returns and lengths since the last mark.
+        self._unmarked = past.unmarked  # Returns and lengths since the last mark.
         self._clear()
+        if past.trackers is None and state.open_steps:
+            self._episodes.append(past.cut_open(rank).with_columns(attempt=attempt))
+        self.slots = Slots(clock, past, rank, world_size)
+        self.trackers = self.slots.added
 
     def _clear(self) -> None:
         self._episodes: list[Episodes] = []
@@ -51,25 +53,11 @@ class Intake:
         columns: ColumnSpecs | None,
         reward: Callable[[], Reward],
         on_settled: Callable[[int], None],
+        continues: bool = False,
     ) -> Tracker:
+        make = partial(Tracker, num_envs, autoreset, columns, on_settled=on_settled)
         with self.clock.lock:
-            tracker = Tracker(
-                num_envs,
-                autoreset,
-                columns,
-                clock=self.clock,
-                first_episode=len(self.trackers) * IDS_PER_SOURCE,
-                on_settled=on_settled,
-            )
-            self._rewards.append(reward)
-            self.trackers.append(tracker)
-            return tracker
-
-    @property
-    def _sources(self) -> list[Source]:
-        sizes = [tracker.num_envs for tracker in self.trackers]
-        firsts = itertools.accumulate(sizes, initial=0)
-        return list(map(Source, firsts, sizes, (reward() for reward in self._rewards)))
+            return self.slots.add(make, reward, continues, self._drain)
 
     def log(self, tags: list[str], values: list[float], step: int | None) -> None:
         count = len(tags)
@@ -92,13 +80,13 @@ class Intake:
                 step=step,
                 iteration=self.iterations,
                 time=time,
-                attempt=self._attempt,
-                evaluation=self.evaluations,
+                attempt=self.attempt,
+                evaluation=self._next_evaluation,
                 mode=mode,
             )
             self._evaluations.append(Evaluation(step, time, episodes))
             self._evaluations_shaped |= episodes.context.shaped
-            self.evaluations += 1
+            self._next_evaluation += self._world_size
             return episodes
 
     def mark_iteration(self) -> None:
@@ -117,16 +105,16 @@ class Intake:
         """Everything since the last call, with the counters as of the same tick."""
         with self.clock.lock:
             context = self._drain().context
-            books = [tracker.books() for tracker in self.trackers]
+            books = [tracker.books() for tracker in self.slots.trackers]
             state = RunState(
                 step=self.clock.now,
                 time=self.clock.elapsed(),
                 iterations=self.iterations,
                 open_episodes=context.open_counts[self.clock.id][1],
                 open_steps=sum(each.open for each in books),
-                reset_only=sum(each.reset_only for each in books),
+                reset_only=self.slots.reset_only,
                 early_until=context.early_until,
-                sources=tuple(self._sources),
+                sources=tuple(self.slots.sources),
                 evaluations_shaped=self._evaluations_shaped,
             )
             parts, others = (
@@ -137,20 +125,21 @@ class Intake:
         return state, Update(state.step, state.time, Episodes.concat(parts), *others)
 
     def _drain(self) -> Episodes:
-        drained = [tracker.drain() for tracker in self.trackers]
+        trackers = self.slots.trackers
+        drained = [tracker.drain() for tracker in trackers]
         context: dict[str, Any] = {
             "open_counts": {
-                self.clock.id: (self.clock.now, sum(t.open_episodes for t in self.trackers))
+                self.clock.id: (self.clock.now, sum(t.open_episodes for t in trackers))
             },
             "early_until": max((each.context.early_until for each in drained), default=0),
-            "shaped": any(source.reward == "shaped" for source in self._sources),
+            "shaped": any(source.reward == "shaped" for source in self.slots.sources),
         }
-        episodes = Episodes.concat(map(_in_the_run, drained, self._sources))
+        episodes = Episodes.concat(map(_in_the_run, drained, self.slots.sources))
         marks, self._marks = self._marks, []
         cuts, first = np.array([step for step, _ in marks], np.int64), self.iterations - len(marks)
         episodes = episodes.with_context(**context).with_columns(
             iteration=lambda rows: first + cuts.searchsorted(rows["step"], side="right"),
-            attempt=self._attempt,
+            attempt=self.attempt,
         )
         returns, lengths = episodes.summaries(cuts), episodes.summaries(cuts, "length")
         returns[0], lengths[0] = self._unmarked[0] + returns[0], self._unmarked[1] + lengths[0]

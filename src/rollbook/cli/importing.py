@@ -1,0 +1,93 @@
+"""Make a run of TensorBoard event files, SB3 monitor files or a CSV of episodes."""
+
+import argparse
+import dataclasses
+import sys
+from typing import TYPE_CHECKING, Any
+
+from rollbook.cli.output import print_json, print_rows
+from rollbook.text import printable
+
+if TYPE_CHECKING:
+    from rollbook.importing.importer import Imported
+
+OPTIONS: dict[str, tuple[type, str, str]] = {
+    "algorithm": (str, "NAME", "For the run's config, where the log does not say."),
+    "env": (str, "NAME", "Likewise."),
+    "seed": (int, "S", "Likewise."),
+    "num_envs": (int, "N", "How many envs were stepped together. skrl's logs need it."),
+    "returns": (str, "NAME", "The tag or column with a return for each episode."),
+    "lengths": (str, "NAME", "The tag or column with the episodes' lengths."),
+    "steps": (str, "NAME", "The column with the step at which each episode ended."),
+    "curve": (str, "NAME", "The tag or column with mean returns, if there are no episodes."),
+    "decimal": (str, "MARK", "A CSV's decimal mark, where its numbers can be read two ways."),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="A file, or a folder of logs.")
+    parser.add_argument("--out", required=True, metavar="RUN", help="The new run's folder.")
+    about = "Import every run below PATH, each to a folder below --out."
+    parser.add_argument("--each", action="store_true", help=about)
+    for name, (kind, metavar, about) in OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=about)
+    about = "Write no event files for the new run."
+    parser.add_argument("--no-tensorboard", dest="tensorboard", action="store_false", help=about)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rollbook.importing.importer import import_run, import_runs
+
+    options = {name: getattr(arguments, name) for name in (*OPTIONS, "tensorboard")}
+    if not arguments.each:
+        imported = import_run(arguments.path, arguments.out, **options)
+        if arguments.json:
+            print_json(_as_json(imported))
+        else:
+            _describe(imported)
+        return 0
+
+    done = import_runs(arguments.path, arguments.out, **options)
+    if arguments.json:
+        print_json({"imported": list(map(_as_json, done.imported)), "failed": done.failed})
+    else:
+        for imported in done.imported:
+            _describe(imported)
+            print()
+        print(f"imported {len(done.imported):,} of {len(done.imported) + len(done.failed):,} runs")
+    for problem in done.failed.values():
+        print(f"rollbook: {printable(problem)}", file=sys.stderr)
+    return 1 if done.failed else 0
+
+
+def _as_json(imported: "Imported") -> dict[str, Any]:
+    books = {**dataclasses.asdict(imported.books), "balanced": imported.books.balanced}
+    return {**vars(imported), "episodes": imported.episodes.to_dict(), "books": books}
+
+
+def _describe(imported: "Imported") -> None:
+    from rollbook.importing.log import counted
+
+    config, books = imported.config, imported.books
+    main = [key for key in ("algorithm", "env", "seed") if config.get(key) is not None]
+    hidden = "that TensorBoard hid behind another at the same step"
+    print_rows(
+        {
+            "run": imported.run,
+            "source": f"{imported.source} ({imported.format})",
+            "read": ", ".join(f"{role} from {name!r}" for role, name in imported.read_from.items()),
+            "config": ", ".join(f"{key} {config[key]}" for key in main),
+            "episodes": "none; kept as a curve of smoothed means"
+            if imported.curve
+            else imported.episodes,
+            "recovered": imported.recovered
+            and f"{counted(imported.recovered, 'episode')} {hidden}",
+            "superseded": imported.superseded
+            and f"{counted(imported.superseded, 'episode')} that a restart took back",
+            "scalars": imported.scalars and counted(len(imported.scalars), "tag"),
+            "steps": f"{books.clock:,}{', approximate' * imported.approximate_steps}",
+            "books": not imported.curve and ("balance" if books.balanced else "do not balance"),
+        }
+    )
+    for note in imported.notes:
+        print(f"note: {printable(note)}")

@@ -1,0 +1,1 @@
+"""Turning other trainers' logs into runs."""

@@ -1,0 +1,60 @@
+"""What a reader finds in a log."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rollbook.episodes.table import Array, Rows
+
+LARGEST_STEP = 2**53
+
+
+class Points(NamedTuple):
+    """One tag's values. Times are Unix times, or NaN."""
+
+    steps: Array
+    times: Array
+    values: Array
+
+    def take(self, index: Array | slice) -> "Points":
+        return Points(*(column[index] for column in self))
+
+
+class Text(NamedTuple):
+    step: int
+    time: float
+    tag: str
+    text: str
+
+
+@dataclass
+class Log:
+    """One run as another trainer logged it.
+
+    `episodes` has `episode_return` and `length` (0 where unknown), and those other columns that
+    the log gives. Its `step` holds ticks, which may be shared or out of order, and its `time` is
+    counted from `origin`.
+    """
+
+    format: str
+    read_from: dict[str, str] = field(default_factory=dict)
+    episodes: Rows | None = None
+    superseded: Rows | None = None
+    curve: str | None = None
+    scalars: dict[str, Points] = field(default_factory=dict)
+    texts: list[Text] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)
+    origin: float | None = None  # Unix time.
+    clock: int = 0  # The last step that the log mentions.
+    num_envs: int | None = None
+    exact_steps: bool = False
+    hidden: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: list[str], most: int = 8) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name[:80]) for name in names[:most]) + more

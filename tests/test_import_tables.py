@@ -1,0 +1,289 @@
+"""Importing CSV files and monitors, and what an import leaves behind."""
+
+import errno
+import json
+import re
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from toys import needs, pairs
+
+import rollbook as rb
+from rollbook.importing.placing import unique_steps
+
+CLEAN = "step,return,length,level,won\n999,1234.5,1000,a b,true\n1019,-0.25,20,é,false\n"
+SEMICOLONS = CLEAN.replace(",", ";")
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "german thousands": SEMICOLONS.replace(".", ",")
+    .replace("1234", "1.234")
+    .replace("1000", "1.000"),
+    "french thousands": SEMICOLONS.replace(".", ",").replace("1234", "1\u202f234"),
+    "english thousands": CLEAN.replace("1234.5", '"1,234.5"').replace("1000", '"1,000"'),
+    "quoted decimal commas": CLEAN.replace("1234.5", '"1234,5"').replace("-0.25", '"-0,25"'),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bom": "\ufeff" + CLEAN,
+    "windows": CLEAN.replace("\n", "\r\n"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "other case": CLEAN.replace("step,return,length", "Global Step,Episode Return,LENGTH"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,,\n  \n"),
+    "title": "Return, by level\nReward\n\n" + CLEAN,
+    "excel's sep line": "sep=;\n" + SEMICOLONS,
+    "spaces": CLEAN.replace(",", " , "),
+    "all quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
+    "empty columns": CLEAN.replace("\n", ",,\n"),
+    "header again": CLEAN.replace("1019", "step,return,length,level,won\n1019"),
+    "comment": CLEAN.replace("1019", "# resumed\n1019"),
+    "totals": CLEAN + "Total,1234.25,1020,,\nMean,617.125,510,,\n",
+    "other spellings": CLEAN.replace("-0.25", "\u22122.5E-1").replace("1000", "1000.0"),
+    "flags in capitals": CLEAN.replace("true", "TRUE").replace("false", "False"),
+}
+
+
+def imported(text, **options):
+    Path("log.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+    report = rb.import_run("log.csv", "deep/run", **options)
+    data = rb.read("deep/run")
+    assert data.books == report.books
+    return report, data
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_result(how):
+    report, data = imported(SAVED[how])
+    names = ["step", "episode_return", "length", "level", "won"]
+    assert data.table("episodes").column_names[9:] == ["level", "won"]
+    assert [data.episodes[name].tolist() for name in names] == [
+        [999, 1019],
+        [1234.5, -0.25],
+        [1000, 20],
+        ["a b", "é"],
+        [True, False],
+    ]
+    assert data.books == rb.Books(1020, finished=1020)
+    assert not report.approximate_steps
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ("return,length\n", "no finished episodes"),
+        ("x,y\n1,2\n", "--returns.*'x', 'y'"),
+        ("1,2\n3,4\n", "--returns"),
+        ('title\n\nreturn,note\n1,"a\nb"\n\nabc,c\n', "line 7: return is 'abc', which is not a n"),
+        ("return;length\n1,5;2\n2.5;3\n", "line 3: return is '2.5'"),
+        ("return,length\n1,-2\n", "line 2: length is '-2', which is not a count"),
+        ("return,length\n1,2.5\n", "not a count"),
+        ("return,step\n1,1e300\n", "not a count"),
+        ("return;length\n1.234;5\n", "two ways; give --decimal"),
+        ("return,length\n1,5,20\n", "line 2: 3 cells under a header of 2"),
+        ('return,note\n1,"open\n2,b\n', "stray quote"),
+        ("return,return\n1,2\n", "two columns named"),
+        ("reward,score\n1,2\n", "could each be the returns"),
+        ("step,reward,done\n0,1,False\n1,1,True\n", "a row for each step"),
+        ("episode,reward\n0,1\n0,1\n0,1\n1,1\n1,1\n", "a row for each step"),
+        ("seed,step,return\n0,5,1\n0,9,1\n1,4,1\n1,8,1\n", "several runs, which differ in seed"),
+        ("mean_reward\n1\n", "means but no steps"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        ("return" + ",x" * 2000, "over 2,000 columns"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_cause_and_leaves_nothing(text, cause):
+    with pytest.raises(rb.InputError, match=cause):
+        imported(text)
+    assert [path.name for path in Path().iterdir()] == ["log.csv"]
+
+
+@pytest.mark.parametrize(("decimal", "value"), [(".", 1.234), (",", 1234)])
+def test_the_decimal_mark_can_be_given(decimal, value):
+    assert imported("return;length\n1.234;5\n", decimal=decimal)[0].episodes.mean == value
+
+
+@pytest.mark.parametrize(
+    ("text", "steps", "lengths", "balanced"),
+    [
+        ("reward,length\n1,10\n2,5\n3,7\n", [9, 14, 21], [10, 5, 7], True),
+        ("reward,steps\n1,10\n2,5\n3,7\n", [9, 14, 21], [10, 5, 7], True),
+        ("episode,reward,l\n3,3,7\n1,1,10\n2,2,5\n", [9, 14, 21], [10, 5, 7], True),
+        ("r,l,t\n3,7,0.9\n2,5,0.5\n1,10,0.1\n", [9, 14, 21], [10, 5, 7], True),
+        ("reward,steps\n1,7\n2,7\n3,7\n", [6, 13, 20], [7, 7, 7], True),
+        ("reward,timesteps,l\n1,8,4\n2,8,4\n3,12,2\n", [7, 8, 12], [4, 4, 2], True),
+        ("reward,step,l\n1,9,10\n2,,10\n3,29,10\n", [9, 19, 29], [10, 10, 10], True),
+        ("reward,step\n1,10\n2,10\n3,22\n", [9, 10, 22], [0, 0, 0], False),
+        ("reward\n1\n2\n3\n", [0, 1, 2], [0, 0, 0], False),
+    ],
+)
+def test_what_a_file_lacks_is_worked_out_or_said(text, steps, lengths, balanced):
+    report, data = imported(text)
+    assert data.episodes.returns.tolist() == [1, 2, 3]
+    assert (data.episodes.steps.tolist(), data.episodes.lengths.tolist()) == (steps, lengths)
+    assert data.config["imported"]["approximate_steps"]
+    assert data.books.balanced == balanced
+    assert balanced or "cannot balance" in report.notes[-1]
+
+
+def test_steps_become_unique_and_move_no_further_than_they_must():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        logged = np.sort(random.integers(0, 30, random.integers(1, 20)))
+        expected = logged.tolist()
+        for index in reversed(range(len(logged) - 1)):
+            expected[index] = min(expected[index], expected[index + 1] - 1)
+        assert unique_steps(logged).tolist() == [max(i, step) for i, step in enumerate(expected)]
+
+
+def test_blank_and_non_finite_returns_are_invalid():
+    _, data = imported("return,length\n1,1\nNaN,2\n,3\n-inf,4\n#N/A,5\n3,6\n")
+    assert pairs(data.episodes) == [(1, 1), (3, 6)]
+    assert data.books == rb.Books(21, finished=7, invalid=14)
+
+
+def test_other_columns_are_the_users_and_constant_settings_reach_the_config():
+    text = "return;id;rate;mode;env;seed;time;sparse\n1;007;0,5;=a;Pong;3;noon;\n2;8;1;b;Pong;3;night;4\n"
+    report, data = imported(text, algorithm="mine", config={"lr": 1})
+    assert data.table("episodes").select(range(9, 16)).to_pydict() == {
+        "id": ["007", "8"],
+        "rate": [0.5, 1],
+        "source_mode": ["=a", "b"],
+        "source_env": ["Pong", "Pong"],
+        "seed": [3, 3],
+        "source_time": ["noon", "night"],
+        "sparse": [None, 4],
+    }
+    assert report.config.items() >= {"env": "Pong", "seed": 3, "algorithm": "mine", "lr": 1}.items()
+
+
+def test_columns_can_be_named(command):
+    Path("log.csv").write_text("Wall time,Step,Value,n\n1700000000.5,9,2,10\n1700000002,19,4,10\n")
+    flags = "--returns", "value", "--lengths", "n", "--seed", "0", "--json"
+    result = json.loads(command("import", "log.csv", "--out", "run", *flags)[1])
+    assert (result["episodes"]["mean"], result["books"]["balanced"]) == (3, True)
+    assert result["config"]["seed"] == 0
+    assert rb.read("run").episodes["time"].tolist() == [0, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("steps", "means"),
+    [
+        ("time/total_timesteps", "rollout/ep_rew_mean"),
+        ("num_env_steps_sampled_lifetime", "env_runners/episode_return_mean"),
+        ("Steps", "Avg Reward"),
+    ],
+)
+def test_a_table_of_means_is_a_curve(steps, means):
+    report, data = imported(f"{steps},{means},loss\n64,,1\n128,2.5,\n")
+    assert (len(data.episodes), report.curve, data.state.step) == (0, means, 128)
+    found = {tag: (*series.steps, *series.values) for tag, series in data.scalars.items()}
+    assert found == {means: (128, 2.5), "loss": (64, 1)}
+
+
+def test_a_runs_own_csv_comes_back_the_same():
+    random = np.random.default_rng(0)
+    with rb.Run("first", sinks=["csv"]) as run:
+        run.record(random.normal(size=(99, 4)), *random.random((2, 99, 4)) < 0.1)
+    rb.import_run("first/csv/episodes.csv", "second")
+    first, second = (rb.read(name).table("episodes") for name in ("first", "second"))
+    assert second.select(first.column_names).equals(first)
+    with pytest.raises(rb.InputError, match="already a Rollbook run"):
+        rb.import_run("first", "third")
+
+
+def monitor(name, start, *rows):
+    title = json.dumps({"t_start": 1.7e9 + start, "env_id": "None"})
+    Path("logs").mkdir(exist_ok=True)
+    Path("logs", name).write_text(f"#{title}\nr,l,t\n" + "\n".join(rows))
+
+
+def test_monitors_that_were_not_stepped_together_go_by_time():
+    monitor("a.monitor.csv", 100, "3,5,1.0", "4,5,2.0", "5,1")
+    monitor("b.monitor.csv", 0, "1,20,1.0", "2,20,2.0")
+    monitor("c.monitor.csv", 50)
+    monitor("eval.monitor.csv", 0, "99,5,1.0")
+    report = rb.import_run("logs", "run")
+    data = rb.read("run")
+    assert data.episodes.returns.tolist() == [1, 2, 3, 4]
+    assert data.episodes.steps.tolist() == [19, 39, 44, 49]
+    assert data.episodes["time"].tolist() == [1, 2, 101, 102]
+    assert data.books.balanced
+    assert "env" not in data.config
+    for note, cause in zip(report.notes, ["torn", "eval.monitor.csv", "by time"], strict=True):
+        assert cause in note
+
+
+@needs("stable_baselines3")
+def test_a_real_monitor_that_was_appended_to():
+    from stable_baselines3.common.monitor import Monitor
+
+    truth = []
+    for episodes, anew in [(30, True), (3, False)]:
+        env = Monitor(
+            gym.make("CartPole-v1"), ".", reset_keywords=("seed",), override_existing=anew
+        )
+        for seed in range(episodes):
+            env.reset(seed=seed)
+            while not env.step(0)[2]:
+                pass
+        env.close()
+        truth += env.get_episode_rewards()
+    report = rb.import_run("monitor.csv", "run")
+    episodes = rb.read("run").episodes
+    assert episodes.returns.tolist() == truth
+    assert episodes["seed"].tolist() == [*range(30), *range(3)]
+    assert (np.diff(episodes["time"]) >= 0).all()
+    assert (report.format, report.config["env"]) == ("monitor", "CartPole-v1")
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_things_as_they_were(fault, monkeypatch, command):
+    def fail(*_):
+        raise fault
+
+    monkeypatch.setattr("rollbook.runs.folder.RunFolder.write_manifest", fail)
+    Path("log.csv").write_text(CLEAN)
+    Path("empty").mkdir()
+    for out in ("deep/er/run", "empty", "."):
+        status, _, error = command("import", "log.csv", "--out", out)
+        assert (status, error.count("\n")) == (2 if isinstance(fault, OSError) else 130, 1)
+        assert sorted(map(str, Path().rglob("*"))) == ["empty", "log.csv"]
+
+
+def test_a_run_is_never_written_over():
+    imported(CLEAN)
+    with pytest.raises(rb.InputError, match="already holds a run"):
+        imported("return\n7\n")
+    assert len(rb.read("deep/run").episodes) == 2
+
+
+def test_paths_that_hold_nothing_or_too_much_are_refused():
+    Path("empty").mkdir()
+    with Path("huge.csv").open("wb") as file:
+        file.truncate(10**9 + 1)
+    causes = {"nowhere": "does not exist", "empty": "holds no", "huge.csv": "limit.* 1 GB"}
+    for path, cause in causes.items():
+        with pytest.raises(rb.InputError, match=cause):
+            rb.import_run(path, "run")
+    with pytest.raises(rb.InputError, match="did you mean 'algorithm'"):
+        rb.import_run("huge.csv", "run", algoritm="ppo")
+
+
+def test_a_folder_of_tables_gives_a_run_for_each():
+    Path("logs").mkdir()
+    for seed in range(2):
+        Path(f"logs/seed{seed}.csv").write_text(f"return\n{seed}\n")
+    done = rb.import_runs("logs", "runs", algorithm="mine")
+    assert [(each.run.name, each.episodes.mean) for each in done.imported] == [
+        ("seed0", 0),
+        ("seed1", 1),
+    ]
+
+
+def test_a_logs_text_cannot_drive_the_terminal(command):
+    Path("log.csv").write_text("return,env\n1,\x1b[2Jx\n")
+    assert "env \\x1b[2Jx" in command("import", "log.csv", "--out", "run")[1]

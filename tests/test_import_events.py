@@ -309,7 +309,9 @@ def test_sb3s_events_give_a_curve_and_its_monitors_give_the_episodes():
 
     class Witness(BaseCallback):
         def _on_training_start(self):
-            self.logger.record("hparams", HParam({"gamma": 0.9, "seed": 4}, {"x": 0}), "stdout")
+            self.logger.record(
+                "hparams", HParam({"gamma": 0.9, "seed": 4, "clip": np.inf}, {"x": 0}), "stdout"
+            )
 
         def _on_step(self):
             tracker.step(self.locals["rewards"], self.locals["dones"], np.zeros(12, bool))
@@ -327,7 +329,7 @@ def test_sb3s_events_give_a_curve_and_its_monitors_give_the_episodes():
         assert data.episodes[column].tolist() == truth[column].tolist()
     assert data.books == tracker.books()
     assert (report.format, report.curve) == ("monitor", None)
-    expected = {"algorithm": "ppo", "env": "CartPole-v1", "gamma": 0.9, "seed": 4}
+    expected = {"algorithm": "ppo", "env": "CartPole-v1", "gamma": 0.9, "seed": 4, "clip": "inf"}
     assert data.config.items() >= expected.items()
     assert "train/value_loss" in data.scalars
 
@@ -347,7 +349,7 @@ def test_skrl_gives_a_curve_in_env_steps_once_told_its_envs():
     script = run_example("with_skrl", '"ImportCounting-v0"', 1024, plain=True, changes=changes)
     script["agent"].writer.close()
     logged = EventAccumulator(script["agent"].experiment_dir).Reload()
-    report, curve = curve_of("runs/skrl", "skrl", num_envs=4)
+    report, curve = curve_of("runs/skrl", "skrl", num_envs=np.int64(4))
     assert curve.values.tolist() == [
         p.value for p in logged.Scalars("Reward / Total reward (mean)")
     ]

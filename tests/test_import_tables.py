@@ -39,6 +39,8 @@ SAVED = {
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "header again": CLEAN.replace("1019", "step,return,length,level,won\n1019"),
     "comment": CLEAN.replace("1019", "# resumed\n1019"),
+    "units": CLEAN.replace("999", "steps,-,steps,,\n999"),
+    "pasted from a chat": f"```csv\n{CLEAN}```\n",
     "totals": CLEAN + "Total,1234.25,1020,,\nMean,617.125,510,,\n",
     "other spellings": CLEAN.replace("-0.25", "\u22122.5E-1").replace("1000", "1000.0"),
     "flags in capitals": CLEAN.replace("true", "TRUE").replace("false", "False"),
@@ -76,7 +78,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(how):
         ("return,length\n", "no finished episodes"),
         ("x,y\n1,2\n", "--returns.*'x', 'y'"),
         ("1,2\n3,4\n", "--returns"),
-        ('title\n\nreturn,note\n1,"a\nb"\n\nabc,c\n', "line 7: return is 'abc', which is not a n"),
+        ('title\n\nreturn,note\n1,"a\nb"\n\nabc,7\n', "line 7: return is 'abc', which is not a n"),
         ("return;length\n1,5;2\n2.5;3\n", "line 3: return is '2.5'"),
         ("return,length\n1,-2\n", "line 2: length is '-2', which is not a count"),
         ("return,length\n1,2.5\n", "not a count"),
@@ -158,6 +160,22 @@ def test_other_columns_are_the_users_and_constant_settings_reach_the_config():
         "sparse": [None, 4],
     }
     assert report.config.items() >= {"env": "Pong", "seed": 3, "algorithm": "mine", "lr": 1}.items()
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("return;x\n1;1.250\n", ["1.250"]),
+        ("return;x\n0,5;1.250\n", [1250]),
+        ("return;x\n0.5;1.250\n", [1.25]),
+        ('return,x\n0.5,"1,2"\n', ["1,2"]),
+        ("return,x\n1,12345678901234567\n", ["12345678901234567"]),
+        ("return;x\n" + "1;2\n" * 300 + "1;0,5\n", [2] * 300 + [0.5]),
+    ],
+    ids=range(6),
+)
+def test_a_users_column_is_numbers_only_where_it_has_one_reading(text, values):
+    assert imported(text)[1].episodes["x"].tolist() == values
 
 
 def test_columns_can_be_named(command):
@@ -287,3 +305,21 @@ def test_a_folder_of_tables_gives_a_run_for_each():
 def test_a_logs_text_cannot_drive_the_terminal(command):
     Path("log.csv").write_text("return,env\n1,\x1b[2Jx\n")
     assert "env \\x1b[2Jx" in command("import", "log.csv", "--out", "run")[1]
+
+
+def test_a_mangled_file_imports_or_is_refused_without_a_trace():
+    random = np.random.default_rng(0)
+    pieces = [*',;"\n\t.-#0 \0', "", "nan", "1e400", "99999999999999999999", "time", "env", "steps"]
+    for trial in range(120):
+        text = CLEAN
+        for _ in range(random.integers(1, 4)):
+            at = random.integers(len(text) + 1)
+            piece = pieces[random.integers(len(pieces))]
+            text = text[:at] + piece + text[at + random.integers(7) :]
+        Path("log.csv").write_bytes(text.encode())
+        try:
+            report = rb.import_run("log.csv", f"run-{trial}")
+        except rb.InputError:
+            assert not Path(f"run-{trial}").exists()
+        else:
+            assert rb.read(report.run).episodes.summary() == report.episodes

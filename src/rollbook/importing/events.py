@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.types_pb2 import DT_STRING
@@ -71,7 +70,12 @@ def _other_value(value: Any, event: Any, found: EventFile) -> float | None:
     plugin, tensor = value.metadata.plugin_data, value.tensor
     if plugin.plugin_name == "hparams":
         given = HParamsPluginData.FromString(plugin.content).session_start_info.hparams
-        found.hparams |= {name: MessageToDict(given[name]) for name in sorted(given)}
+        found.hparams |= {
+            name: setting
+            for name in sorted(given)
+            for _, setting in given[name].ListFields()
+            if isinstance(setting, bool | float | str)
+        }
     elif plugin.plugin_name == "text":
         text = b"\n".join(tensor.string_val).decode(errors="replace")
         tag = value.tag.removesuffix("/text_summary")

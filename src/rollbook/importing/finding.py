@@ -84,7 +84,9 @@ def _joined(logs: list[Source]) -> list[Source]:
 
 
 def _is_events(file: Path) -> bool:
-    return "tfevents" in file.name and not file.name.endswith((".csv", ".profile-empty"))
+    return "tfevents" in file.name and not file.name.endswith(
+        (".csv", ".profile-empty", ".Identifier")
+    )
 
 
 def _visible(names: list[str]) -> list[str]:

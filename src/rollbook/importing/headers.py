@@ -6,7 +6,7 @@ import numpy as np
 
 from rollbook.errors import InputError, unknown
 from rollbook.importing.log import listed
-from rollbook.importing.numbers import parse
+from rollbook.importing.numbers import read_numbers
 from rollbook.importing.options import Options
 from rollbook.importing.sheet import Sheet
 from rollbook.importing.trainers import RLLIB_STEPS, TRAINERS, TUNE, names_a_mean
@@ -72,11 +72,12 @@ def chosen_columns(sheet: Sheet, options: Options) -> dict[str, str]:
             )
         chosen["curve"] = means[0]
     for name in _matching(_EITHER, names, chosen):
-        free = [role for role in ("lengths", "steps") if role not in chosen]
-        if "steps" in free and ("curve" in chosen or _always_rises(sheet, name)):
-            chosen["steps"] = name
-        elif free:
-            chosen[free[0]] = name
+        if {"lengths", "steps"} <= chosen.keys():
+            break
+        if "curve" in chosen or _always_rises(sheet, name, chosen["returns"], options.decimal):
+            chosen.setdefault("steps", name)
+        else:
+            chosen.setdefault("lengths", name)
     return chosen
 
 
@@ -95,11 +96,8 @@ def _named(given: str, names: list[str]) -> str:
     return found[0]
 
 
-def _always_rises(sheet: Sheet, name: str) -> bool:
+def _always_rises(sheet: Sheet, name: str, returns: str, decimal: str | None) -> bool:
     """Lengths may be level, as under a time limit, but over a run they do not only go up."""
-    for mark in ".,":
-        values, bad = parse(sheet.columns[name], mark)
-        gaps = np.diff(values[~np.isnan(values)])
-        if not bad.any() and (gaps >= 0).all() and (gaps > 0).sum() > len(gaps) / 4:
-            return True
-    return False
+    values = read_numbers(sheet, [returns, name], [name], decimal)[0][name]
+    gaps = np.diff(values[~np.isnan(values)])
+    return bool((gaps >= 0).all() and (gaps > 0).sum() > len(gaps) / 4)

@@ -123,14 +123,13 @@ def _read(source: Source, options: Options) -> Log:
         source.check_size()
         if source.table:
             log = read_table(source.table, options)
-        elif source.monitors:
+        elif source.events and (options.curve or not source.monitors):
+            log = read_tensorboard(source.events, options)
+        else:
             log = read_monitors(source.monitors, options)
             if source.events:
-                log = _with_scalars(
-                    log, read_tensorboard(source.events, options, scalars_only=True)
-                )
-        else:
-            log = read_tensorboard(source.events, options)
+                events = read_tensorboard(source.events, options, scalars_only=True)
+                log = _with_scalars(log, events)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or source.path}: {error.strerror}") from None
     if not log.curve and not (log.episodes and len(log.episodes["length"])):

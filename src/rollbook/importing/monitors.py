@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rollbook.episodes.table import Array, Rows, join_rows
+from rollbook.errors import InputError
 from rollbook.importing.log import Log, counted, listed
 from rollbook.importing.options import Options
 from rollbook.importing.tables import read_table
@@ -22,17 +23,20 @@ def read_monitors(paths: Sequence[Path], options: Options) -> Log:
     if len(logs) == 1:
         logs[0].notes = log.notes
         return logs[0]
+    if any(each.curve for each in logs):
+        raise InputError(f"{paths[0].parent} holds files of means; import one at a time")
     if all(each.config == logs[0].config for each in logs):
         log.config = logs[0].config
     log.origin = min((each.origin for each in logs if each.origin), default=None)
     log.num_envs = len(logs)
-    parts = [_of_env(each, env, log) for env, each in enumerate(logs) if each.episodes]
+    parts = [_of_env(each, env, log) for env, each in enumerate(logs)]
     rows = log.episodes = join_rows(parts)
     if not _in_lockstep(rows["step"] // len(logs), rows["time"]):
         order = rows["time"].argsort(kind="stable")
         log.episodes = {name: values[order] for name, values in rows.items() if name != "step"}
         log.notes.append(
-            f"the {counted(len(logs), 'env')} were not stepped together, so episodes go by time"
+            f"the {counted(len(logs), 'env')} were not stepped together, so episodes go by time; "
+            "if they are separate runs, import one file at a time"
         )
     elif len(rows["step"]):
         log.clock = (int(rows["step"][-1]) // len(logs) + 1) * len(logs)

@@ -24,14 +24,14 @@ def place(log: Log) -> Placed:
         none["episode_return"] = np.empty(0)
         log.notes.insert(0, "the log holds only means, so no episode accounts for its steps")
         return Placed(
-            none, _excluded(none, ""), Books(log.clock), log.num_envs or 1, not log.exact_steps
+            none, _excluded(none, ""), Books(log.clock), int(log.num_envs or 1), not log.exact_steps
         )
 
     rows, exact = _in_order(log), log.exact_steps and "step" in log.episodes
-    envs = log.num_envs or _likely_envs(rows)
+    envs = int(log.num_envs or _likely_envs(rows))
     logged, rows["step"] = rows["step"], unique_steps(rows["step"])
     exact = exact and np.array_equal(logged, rows["step"])
-    if log.num_envs == 1 and "step" in log.episodes and not rows["length"].any():
+    if log.num_envs == 1 and logged[-1] > len(logged) and not rows["length"].any():
         rows["length"] = np.diff(rows["step"], prepend=-1)
         log.notes.append("the log has no lengths; with one env, they are the gaps between steps")
     rows = _completed(rows)

@@ -5,13 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from rollbook.episodes.table import Array
+from rollbook.episodes.table import NEVER, Array
 from rollbook.errors import InputError
 from rollbook.importing.configs import hyperparameters
 from rollbook.importing.events import EventFile
-from rollbook.importing.log import Points
-
-NEVER = np.iinfo(np.int64).max
+from rollbook.importing.log import Points, counted
 
 
 def check_one_run(files: list[EventFile], tag: str) -> None:
@@ -56,17 +54,23 @@ def _steps_per_length(file: EventFile, tag: str, lengths: str | None) -> int | N
     return int(step // length) if length >= 1 and step % length == 0 else None
 
 
-def joined_scalars(files: list[EventFile], limits: list[int]) -> dict[str, Points]:
+def joined_scalars(
+    files: list[EventFile], limits: list[int], notes: list[str]
+) -> dict[str, Points]:
     """One curve for each tag, without the points that a restart logged again."""
     parts: dict[str, list[Points]] = defaultdict(list)
     resumed: dict[str, int] = {}
+    taken_back = 0
     for file, limit in zip(reversed(files), reversed(limits), strict=True):
         for tag, points in file.scalars.items():
             again = resumed.get(tag, NEVER)
             resumed[tag] = min(again, int(points.steps.min()))
             kept: Array = points.steps < min(limit, again)
+            taken_back += int((~kept).sum())
             if kept.any():
                 parts[tag].insert(0, points if kept.all() else points.take(kept))
+    if taken_back:
+        notes.append(f"left out {counted(taken_back, 'scalar')} that a restart took back")
     return {
         tag: Points(*map(np.concatenate, zip(*pieces, strict=True)))
         for tag, pieces in parts.items()

@@ -21,6 +21,7 @@ DELIMITERS = ";,\t|"
 MAX_TITLE_LINES = 100
 MAX_COLUMNS = 2000
 BATCH_ROWS = 512  # Larger batches are slower, as Python's collector keeps going through them.
+_NUMERIC = r"\pN|^[-+]?(nan|inf)"
 _SUMMARY = r"^(grand |sub)?(totals?|sum|mean|average|avg|median|std|min|max|count):?$"
 
 
@@ -63,6 +64,10 @@ def read_sheet(path: Path, is_known: Callable[[str], bool], notes: list[str]) ->
     kept &= ~np.logical_and.reduce(
         [_mask(pc.equal(column, name)) for column, name in zip(columns, header, strict=False)]
     )
+    if len(remarks := _remarks(columns, kept)) and len(header) > 1:
+        kept[remarks] = False
+        what = f"{counted(len(remarks), 'line')} with no number"
+        notes.append(f"{path.name}: ignored {what}, from line {lines[remarks[0]]:,} on")
     if len(kept) and kept[-1] and _is_torn(path, widths, len(header)):
         kept[-1] = False
         notes.append(f"{path.name}: ignored its last line, which is torn")
@@ -142,6 +147,15 @@ def _is_torn(path: Path, widths: Array, expected: int) -> bool:
     with path.open("rb") as file:
         file.seek(-1, os.SEEK_END)
         return file.read() not in b"\r\n"
+
+
+def _remarks(columns: list[pa.Array], kept: Array) -> Array:
+    """Rows of words alone, such as units or a signature."""
+    rows = np.flatnonzero(kept)
+    for column in columns:
+        cells = column.take(rows)
+        rows = rows[~_mask(pc.match_substring_regex(cells, _NUMERIC, ignore_case=True))]
+    return rows
 
 
 def _footer(columns: list[pa.Array], rows: Array) -> list[int]:

@@ -12,7 +12,7 @@ from rollbook.episodes.table import RESERVED_NAMES, Array, Rows, take_rows
 from rollbook.errors import InputError
 from rollbook.importing.headers import chosen_columns, is_known, plain
 from rollbook.importing.log import Log, Points, counted
-from rollbook.importing.numbers import parse, read_numbers, typed
+from rollbook.importing.numbers import as_numbers, read_numbers, typed
 from rollbook.importing.options import Options
 from rollbook.importing.sheet import Sheet, read_sheet
 
@@ -35,16 +35,13 @@ def read_table(path: Path, options: Options) -> Log:
         chosen.pop("lengths", None)
     whole = [chosen[role] for role in ("lengths", "steps") if role in chosen]
     numbers, mark = read_numbers(sheet, list(chosen.values()), whole, options.decimal)
-    marks = mark + (",." if sheet.delimiter == ";" else ".,") if not options.decimal else mark
     found = {role: numbers[name] for role, name in chosen.items()}
     _read_monitor_title(sheet, log)
-    if clock and (times := _times(sheet, clock, marks, log)) is not None:
+    if clock and (times := _times(sheet, clock, mark, log)) is not None:
         chosen["time"], found["time"] = clock, times
     log.read_from = chosen
     others = {
-        name: typed(cells, marks)
-        for name, cells in sheet.columns.items()
-        if name not in chosen.values()
+        name: typed(sheet, name, mark) for name in sheet.columns if name not in chosen.values()
     }
     by_plain_name = {plain(name): values for name, values in others.items()}
     _check_one_run(sheet, found, by_plain_name)
@@ -81,22 +78,19 @@ def _read_monitor_title(sheet: Sheet, log: Log) -> None:
                 log.config["env"] = json.loads(env[1], strict=False)
 
 
-def _times(sheet: Sheet, name: str, marks: str, log: Log) -> Array | None:
+def _times(sheet: Sheet, name: str, mark: str | None, log: Log) -> Array | None:
     """Seconds since the start. Dates, and times in other units, stay a column of the user's."""
-    for mark in marks:
-        times, bad = parse(sheet.columns[name], mark)
-        known = times[np.isfinite(times)]
-        if bad.any() or (known >= 10 * UNIX_TIMES).any():
-            continue
-        if len(known) and known.min() > UNIX_TIMES:
-            log.origin = float(known.min())
-            return times - log.origin
-        if log.format == "monitor" and _restarts_at_most(times):
-            # One that appends to an old file counts from 0 again.
-            ends = np.where(np.diff(times) < 0, times[:-1], 0)
-            times = times + np.concatenate([[0], ends.cumsum()])[: len(times)]
-        return times
-    return None
+    times = as_numbers(sheet, name, mark)
+    if times is None or (times >= 10 * UNIX_TIMES).any():
+        return None
+    if (times > UNIX_TIMES).any():
+        log.origin = float(times[times > UNIX_TIMES].min())
+        return times - log.origin
+    if log.format == "monitor" and _restarts_at_most(times):
+        # One that appends to an old file counts from 0 again.
+        ends = np.where(np.diff(times) < 0, times[:-1], 0)
+        return np.concatenate([times[:1], times[1:] + ends.cumsum()])
+    return times
 
 
 def _take_curve(log: Log, sheet: Sheet, found: Rows, others: Rows) -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rollbook.episodes.table import Array, Rows, take_rows
+from rollbook.episodes.table import NEVER, Array, Rows, take_rows
 from rollbook.errors import InputError, unknown
 from rollbook.importing.configs import logged_config
 from rollbook.importing.events import EventFile, read_events
-from rollbook.importing.log import LARGEST_STEP, Log, Points, counted, listed
+from rollbook.importing.log import LARGEST_STEP, Log, Points, listed
 from rollbook.importing.options import Options, is_env_count
-from rollbook.importing.restarts import NEVER, check_one_run, joined_scalars, valid_until
+from rollbook.importing.restarts import check_one_run, joined_scalars, valid_until
 from rollbook.importing.trainers import RLLIB, RLLIB_STEPS, SKRL, Trainer, trainer_of
 from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG
 
@@ -27,7 +27,7 @@ def read_tensorboard(paths: Sequence[Path], options: Options, *, scalars_only: b
     log.origin = next((file.started for file in files if file.started > 0), None)
     log.texts = [text for file in files for text in file.texts]
     if scalars_only:
-        log.scalars = joined_scalars(files, [NEVER] * len(files))
+        log.scalars = joined_scalars(files, [NEVER] * len(files), log.notes)
     else:
         where = paths[0] if len(paths) == 1 else paths[0].parent
         tag, lengths, means = _chosen_tags(files, tags, trainer, options, where)
@@ -82,13 +82,10 @@ def _chosen_tags(
 
 
 def _take_curve(log: Log, files: list[EventFile], limits: list[int], tag: str) -> None:
-    log.scalars = joined_scalars(files, limits)
+    log.scalars = joined_scalars(files, limits, log.notes)
     if tag not in log.scalars:
         raise InputError(f"a restart in {files[0].path.parent} took back every point of {tag!r}")
     log.curve, log.read_from, log.exact_steps = tag, {"curve": tag}, True
-    logged = sum(len(file.scalars[tag].steps) for file in files if tag in file.scalars)
-    if taken_back := logged - len(log.scalars[tag].steps):
-        log.notes.append(f"left out {counted(taken_back, 'mean')} that a restart took back")
 
 
 def _take_episodes(
@@ -106,8 +103,8 @@ def _take_episodes(
     rows["time"] -= log.origin or 0
     current = np.concatenate(kept)
     log.episodes, log.superseded = take_rows(rows, current), take_rows(rows, ~current)
-    log.scalars = joined_scalars(files, limits)
-    log.hidden = int(current.sum()) - len(np.unique(log.episodes["step"]))
+    log.scalars = joined_scalars(files, limits, log.notes)
+    log.hidden = int((np.diff(np.sort(log.episodes["step"])) == 0).sum())
 
 
 def _paired(steps: Array, sizes: Points | None) -> Array:

@@ -242,8 +242,9 @@ def test_tensors_and_text_come_along_and_images_do_not():
         log.add_image("frame", np.zeros((3, 4, 4)), 5)
         log.add_text("notes", "<b>é</b>", 5)
         log.add_scalars("apart", {"a": 1}, 5)
-    _, data = imported()
+    report, data = imported()
     assert pairs(data.episodes) == [(0.1, 5)]
+    assert report.notes == ["did not read the logs in the folders 'apart_a'"]
     assert not data.scalars
     assert data.table("texts")["text"].to_pylist() == ["<b>é</b>"]
 

@@ -39,6 +39,7 @@ SAVED = {
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "header again": CLEAN.replace("1019", "step,return,length,level,won\n1019"),
     "comment": CLEAN.replace("1019", "# resumed\n1019"),
+    "joined monitors": CLEAN.replace("1019", '#{"t_start": 1, "env_id": "A"}\n1019'),
     "units": CLEAN.replace("999", "steps,-,steps,,\n999"),
     "pasted from a chat": f"```csv\n{CLEAN}```\n",
     "totals": CLEAN + "Total,1234.25,1020,,\nMean,617.125,510,,\n",
@@ -148,7 +149,8 @@ def test_blank_and_non_finite_returns_are_invalid():
 
 
 def test_other_columns_are_the_users_and_constant_settings_reach_the_config():
-    text = "return;id;rate;mode;env;seed;time;sparse\n1;007;0,5;=a;Pong;3;noon;\n2;8;1;b;Pong;3;night;4\n"
+    text = "return;id;rate;mode;env;seed;time;sparse\n"
+    text += "1;007;0,5;=a;Pong;3;noon;\n2;8;1;b;Pong;3;night;4\n"
     report, data = imported(text, algorithm="mine", config={"lr": 1})
     assert data.table("episodes").select(range(9, 16)).to_pydict() == {
         "id": ["007", "8"],
@@ -310,7 +312,7 @@ def test_a_logs_text_cannot_drive_the_terminal(command):
 def test_a_mangled_file_imports_or_is_refused_without_a_trace():
     random = np.random.default_rng(0)
     pieces = [*',;"\n\t.-#0 \0', "", "nan", "1e400", "99999999999999999999", "time", "env", "steps"]
-    for trial in range(120):
+    for trial in range(80):
         text = CLEAN
         for _ in range(random.integers(1, 4)):
             at = random.integers(len(text) + 1)

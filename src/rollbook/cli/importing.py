@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from rollbook.importing.importer import Imported
 
 OPTIONS: dict[str, tuple[type, str, str]] = {
-    "algorithm": (str, "NAME", "For the run's config, where the log does not say."),
-    "env": (str, "NAME", "Likewise."),
-    "seed": (int, "S", "Likewise."),
+    "algorithm": (str, "NAME", "The algorithm, for the run's config."),
+    "env": (str, "NAME", "The env, for the run's config."),
+    "seed": (int, "S", "The seed, for the run's config."),
     "num_envs": (int, "N", "How many envs were stepped together. skrl's logs need it."),
     "returns": (str, "NAME", "The tag or column with a return for each episode."),
     "lengths": (str, "NAME", "The tag or column with the episodes' lengths."),

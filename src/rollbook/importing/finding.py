@@ -20,6 +20,7 @@ class Source(NamedTuple):
     events: tuple[Path, ...] = ()
     monitors: tuple[Path, ...] = ()
     table: Path | None = None
+    unread: tuple[str, ...] = ()  # Folders of event files below the run's own.
 
     def check_size(self) -> None:
         tables = (self.table,) if self.table else self.monitors
@@ -66,21 +67,32 @@ def _walk(root: Path) -> tuple[list[Source], list[Source]]:
         if events or monitors:
             logs.append(Source(folder, events, monitors))
         tables += [Source(f, table=f) for f in files if f.suffix.lower() in (".csv", ".tsv")]
-        # Below a run's event files lie only its own `add_scalars` and `add_hparams` folders.
-        folders[:] = [] if events else _visible(folders)
+        folders[:] = _visible(folders)
     return logs, tables
 
 
 def _joined(logs: list[Source]) -> list[Source]:
-    """SB3 puts its event files in a folder below the one that its monitors are given."""
-    joined = {source.path: source for source in logs}
+    """Give each run the folders below it that are parts of it."""
+    below: dict[Path, list[Source]] = {source.path: [] for source in logs}
     for source in logs:
-        if source.monitors and not source.events:
-            below = [each for each in logs if source.path in each.path.parents]
-            if len(below) == 1 and not below[0].monitors:
-                joined[source.path] = source._replace(events=below[0].events)
-                del joined[below[0].path]
-    return list(joined.values())
+        for parent in below.keys() & source.path.parents:
+            below[parent].append(source)
+    runs = []
+    parts: set[Path] = set()
+    for source in logs:
+        if source.path in parts:
+            continue
+        inner = below[source.path]
+        if source.events:  # `add_scalars` and `add_hparams` make folders of their own.
+            names = (str(each.path.relative_to(source.path)) for each in inner)
+            source = source._replace(unread=tuple(names))
+        elif len(inner) == 1 and not inner[0].monitors:  # As SB3 does with `tensorboard_log`.
+            source = source._replace(events=inner[0].events)
+        else:
+            inner = []
+        parts.update(each.path for each in inner)
+        runs.append(source)
+    return runs
 
 
 def _is_events(file: Path) -> bool:

@@ -111,8 +111,9 @@ def _import(source: Source, folder: RunFolder, options: Options) -> Imported:
 
 
 def _sources(path: PathLike) -> tuple[Path, list[Source]]:
-    root = Path(path).expanduser().resolve()
+    root = Path(path).expanduser().absolute()
     try:
+        root = root.resolve() if root.is_dir() else root  # A file's own name tells its kind.
         return root, find_sources(root)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or root}: {error.strerror}") from None
@@ -132,6 +133,8 @@ def _read(source: Source, options: Options) -> Log:
                 log = _with_scalars(log, events)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or source.path}: {error.strerror}") from None
+    if source.unread:
+        log.notes.append(f"did not read the logs in the folders {listed(list(source.unread))}")
     if not log.curve and not (log.episodes and len(log.episodes["length"])):
         raise InputError(f"{source.path} holds no finished episodes")
     return log

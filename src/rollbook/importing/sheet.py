@@ -121,7 +121,8 @@ def _header(
 def _rows(
     path: Path, top: list[str], rest: TextIO, delimiter: str, skipped: int
 ) -> tuple[pa.ChunkedArray, Array]:
-    text = (line.rstrip("\0") for line in itertools.chain(top, rest))  # A crash can leave zeros.
+    # A crash can leave zeros, and monitors that were joined leave their titles, which are not CSV.
+    text = ("" if line[:2] == "#{" else line.rstrip("\0") for line in itertools.chain(top, rest))
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
     kind, batches, lines = pa.list_(pa.string()), [], [np.empty(0, np.int64)]
     first = skipped + 1

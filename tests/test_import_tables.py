@@ -96,6 +96,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(how):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
         ("return" + ",x" * 2000, "over 2,000 columns"),
+        pytest.param("return,x\n" + "1\n" * 200_000 + "," * 1999, "300,000,000 cells", id="cells"),
     ],
 )
 def test_a_file_that_cannot_be_read_names_the_cause_and_leaves_nothing(text, cause):

@@ -34,15 +34,15 @@ class EventFile:
 
 
 def read_events(path: Path, notes: list[str]) -> EventFile:
-    found, event = EventFile(path), Event()
+    found, parse = EventFile(path), Event.FromString
     columns: dict[str, array[float]] = {}  # Step, time and value, point after point.
     with path.open("rb") as file:
         records = itertools.chain.from_iterable(_intact_records(file, path, notes))
         try:
             if first := next(records, b""):
-                found.started = Event.FromString(first).wall_time
+                found.started = parse(first).wall_time
             for record in itertools.chain([first], records):
-                event.ParseFromString(record)
+                event = parse(record)  # A reused message would keep the memory of every record.
                 values = event.summary.value[:]
                 if not values and event.session_log.status == SessionLog.START:
                     found.purge_step = event.step

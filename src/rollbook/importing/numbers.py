@@ -99,7 +99,7 @@ def _parse(cells: pa.Array, mark: str) -> tuple[Array, int | None]:
     digits = rf"(\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)"
     number = rf"^[-+]?(({digits}([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
     good = pc.match_substring_regex(cells, number)
-    bad = pc.invert(pc.or_(good, pc.is_in(cells, MISSING.cast(cells.type))))
+    bad = pc.invert(pc.or_(good, pc.is_in(cells, MISSING)))
     plain = pc.replace_substring_regex(pc.if_else(good, cells, "nan"), rf"{group}|^\+", "")
     return _floats(plain, mark), _first(bad.to_numpy(zero_copy_only=False))
 

@@ -20,6 +20,7 @@ from rollbook.importing.log import counted
 DELIMITERS = ";,\t|"
 MAX_TITLE_LINES = 100
 MAX_COLUMNS = 2000
+MAX_CELLS = 300_000_000
 BATCH_ROWS = 512  # Larger batches are slower, as Python's collector keeps going through them.
 _NUMERIC = r"\pN|^[-+]?(nan|inf)"
 _SUMMARY = r"^(grand |sub)?(totals?|sum|mean|average|avg|median|std|min|max|count):?$"
@@ -48,16 +49,15 @@ def read_sheet(path: Path, is_known: Callable[[str], bool], notes: list[str]) ->
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
 
-    widths, cells = pc.list_value_length(rows).to_numpy(), pc.list_flatten(rows)
-    if len(widths) and widths.max() > MAX_COLUMNS:
-        raise InputError(f"{path} has over {MAX_COLUMNS:,} columns")
-    cells = pa.chunked_array([*pc.utf8_trim_whitespace(cells).chunks, pa.array([""])])
-    cells = cells.cast(pa.large_string()).combine_chunks()
-    firsts, blank = widths.cumsum() - widths, len(cells) - 1
-    columns = [
-        cells.take(np.where(index < widths, firsts + index, blank))
-        for index in range(max(len(header), widths.max(initial=0)))
-    ]
+    widths = pc.list_value_length(rows).to_numpy()
+    width = max(len(header), int(widths.max(initial=0)))
+    if width > MAX_COLUMNS or width * len(widths) > MAX_CELLS:
+        raise InputError(
+            f"{path} has {len(widths):,} rows of up to {width:,} cells, "
+            f"and the limits are {MAX_COLUMNS:,} columns and {MAX_CELLS:,} cells"
+        )
+    columns = _columns(rows, widths, width)
+    del rows
     filled = [_mask(pc.not_equal(column, "")) for column in columns]
     kept = np.logical_or.reduce(filled)
     kept &= ~_mask(pc.starts_with(columns[0], "#")) | (widths >= max(2, len(header)))
@@ -139,6 +139,16 @@ def _rows(
             f"{path}, line {skipped + reader.line_num:,}: {error}; look for a stray quote"
         ) from None
     return pa.chunked_array(batches, kind), np.concatenate(lines)
+
+
+def _columns(rows: pa.ChunkedArray, widths: Array, width: int) -> list[pa.Array]:
+    """With blanks for the cells that a short row lacks."""
+    cells = pa.concat_arrays([*pc.list_flatten(rows).chunks, pa.array([""])])
+    firsts, blank = widths.cumsum() - widths, len(cells) - 1
+    return [
+        pc.utf8_trim_whitespace(cells.take(np.where(index < widths, firsts + index, blank)))
+        for index in range(width)
+    ]
 
 
 def _is_torn(path: Path, widths: Array, expected: int) -> bool:

@@ -16,6 +16,7 @@ PAGES = [
     "docs/counting.md",
     "docs/runs.md",
     "docs/rollouts.md",
+    "docs/importing.md",
     pytest.param("docs/training.md", marks=needs("jax")),
 ]
 

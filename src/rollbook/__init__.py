@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from rollbook.errors import InputError as InputError
     from rollbook.errors import NonFiniteError as NonFiniteError
     from rollbook.errors import RollbookError as RollbookError
+    from rollbook.importing.importer import import_run as import_run
+    from rollbook.importing.importer import import_runs as import_runs
     from rollbook.networks.policy import Policy as Policy
     from rollbook.rollouts.batch import Rollout as Rollout
     from rollbook.rollouts.collect import collect as collect
@@ -48,6 +50,8 @@ _MODULES = {
     "collect": "rollouts.collect",
     "diagnose": "doctor.diagnose",
     "evaluate": "rollouts.evaluate",
+    "import_run": "importing.importer",
+    "import_runs": "importing.importer",
     "load_policy": "training.checkpoints",
     "read": "runs.reading",
     "raw_step": "envs.raw",

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from rollbook.analysis.statistics import mean
     from rollbook.envs.recipe import Recipe
     from rollbook.rollouts.evaluate import evaluate
     from rollbook.runs.folder import RunFolder
@@ -47,9 +48,12 @@ def run(arguments: argparse.Namespace) -> None:
         )
     summary, step = episodes.summary(), checkpoint.about["step"]
     mode = "stochastic" if arguments.stochastic else "deterministic"
+    interval = list(mean(episodes.returns)[1:]) if summary.count > 1 else None
     if arguments.json:
         about = {"env": recipe.env, "checkpoint": arguments.checkpoint, "step": step, "mode": mode}
-        print_json({**about, **summary.to_dict(), "returns": episodes.returns})
+        print_json(
+            {**about, **summary.to_dict(), "interval": interval, "returns": episodes.returns}
+        )
         return
     from rollbook.cli.show import column_rows
 
@@ -58,6 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
             "policy": f"{arguments.checkpoint}, from step {step:,}, {mode}",
             "env": recipe.env,
             "return": summary,
+            "95% interval": interval
+            and f"{interval[0]:.6g} to {interval[1]:.6g}, for the mean of this one policy",
             "range": summary.count and f"{summary.min:.6g} to {summary.max:.6g}",
             **column_rows(episodes),
         }

@@ -2,14 +2,19 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollbook.cli.output import print_json, print_rows
 from rollbook.errors import InputError
+from rollbook.settings import Settings
 
 if TYPE_CHECKING:
+    from rollbook.episodes.books import Books
     from rollbook.episodes.table import Episodes
+
+CONFIG_WIDTH = 110
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,31 +27,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from rollbook.analysis.configs import origin_of, shown
+    from rollbook.analysis.sketch import sketch
     from rollbook.runs.reading import read
-    from rollbook.sinks.curve import Curve
     from rollbook.sinks.tensorboard import tensorboard_command
 
     data = read(arguments.path)
     episodes, books, state = data.episodes, data.books, data.state
+    origin, events = origin_of(data.config), data.folder.tensorboard
+    if origin.curve and {arguments.last, arguments.iteration, arguments.steps} != {None}:
+        raise InputError("the run has no episodes to take a window of, only smoothed means")
     name, window = _window(episodes, state.iterations, arguments)
-    evaluations = [
-        {"step": int(table.steps[0]), **table.summary().to_dict()}
-        for table in data.evaluations.group_by("evaluation").values()
-        if len(table)
-    ]
-    events = data.folder.tensorboard
+    evaluations = [table for table in data.evaluations.group_by("evaluation").values() if table]
     command = tensorboard_command(events) if events.exists() else None
+    means = data.scalars.get(origin.curve) if origin.curve else None
     if arguments.json:
         print_json(
             {
                 "run": data.path,
                 "status": data.status,
                 "steps": state.step,
+                "approximate_steps": origin.approximate_steps,
                 "seconds": state.time,
                 "iterations": state.iterations,
                 "episodes": episodes.summary().to_dict(),
                 "window": {"name": name, **window.summary().to_dict()},
-                "evaluations": evaluations,
+                "smoothed_means": means and {"tag": origin.curve, **means._asdict()},
+                "evaluations": [
+                    {"step": table.steps[0], "mode": table["mode"][0], **table.summary().to_dict()}
+                    for table in evaluations
+                ],
                 "books": {**dataclasses.asdict(books), "balanced": books.balanced},
                 "sources": state.sources,
                 "config": data.config,
@@ -55,33 +65,54 @@ def run(arguments: argparse.Namespace) -> None:
         )
         return
 
-    shares = {k.replace("_", "-"): v for k, v in dataclasses.asdict(books).items() if k != "clock"}
-    parts = " + ".join(f"{count:,} {kind}" for kind, count in shares.items() if count) or "0"
-    balance = "=" if books.balanced else "DO NOT BALANCE against"
-    last = evaluations and data.evaluations.between(evaluations[-1]["step"])
-    main = [key for key in ("algorithm", "env", "env_id", "seed") if key in data.config]
-    print_rows(
-        {
-            "run": data.path,
-            "status": f"{data.status} at step {state.step:,}, after {state.time:,.1f} s",
-            "config": ", ".join(f"{key} {data.config[key]}" for key in main),
-            "whole run": episodes.summary(),
-            name: window.summary(),
-            **{f"  {column}": text for column, text in column_rows(window).items()},
-            "evaluation": last and f"{last.summary()} at step {evaluations[-1]['step']:,}",
-            "books": f"{parts} {balance} {books.clock:,} steps",
-            "curves": command,
-        }
-    )
-    curve = Curve(state.step)
-    curve.add(episodes)
-    if lines := curve.lines(height=6):
-        print(
-            f"\nmean {'shaped ' * state.shaped}return, steps 0 to {state.step:,}", *lines, sep="\n"
-        )
+    rows: dict[str, object] = {
+        "run": shown(str(data.path)),
+        "status": f"{data.status} at step {state.step:,}, after {state.time:,.1f} s",
+        "config": _config_line(data.config),
+        "imported": origin.source,
+        "steps": origin.approximate_steps and "approximate, since the log did not hold exact ones",
+    }
+    if origin.curve:
+        rows["episodes"] = f"none: the log held only smoothed means, as {origin.curve}"
+        if means:
+            rows["last mean"] = f"{means.values[-1]:.6g} (smoothed) at step {means.steps[-1]:,}"
+    else:
+        rows |= {"whole run": episodes.summary(), name: window.summary()}
+        rows |= {f"  {column}": text for column, text in column_rows(window).items()}
+    for last in evaluations[-1:]:
+        rows["evaluation"] = f"{last.summary()} at step {last.steps[0]:,}, {last['mode'][0]}"
+    print_rows(rows | {"books": not origin.curve and _balance(books), "curves": command})
+
+    if lines := sketch(data, window, shown(name)):
+        print("", *lines, sep="\n")
     if arguments.config and data.config:
         print()
-        print_rows({key: json.dumps(value) for key, value in data.config.items()})
+        print_rows({shown(key): json.dumps(value) for key, value in data.config.items()})
+
+
+def _config_line(config: dict[str, Any]) -> str:
+    """What names the run, then as many settings as fit. Our own defaults go without saying."""
+    from rollbook.analysis.configs import as_text, can_matter, flattened
+
+    flat = flattened(config)
+    usual = flattened(vars(Settings())) if "env_literals" in config else {}
+    main = [key for key in ("algorithm", "env", "seed") if key in flat]
+    keys = main + [
+        key
+        for key, value in flat.items()
+        if key not in main and can_matter(key) and as_text(value) != as_text(usual.get(key))
+    ]
+    parts = [f"{key} {as_text(flat[key])}" for key in keys]
+    ends = itertools.accumulate(len(part) + 2 for part in parts)
+    fitting = max(len(main), sum(end <= CONFIG_WIDTH for end in ends))
+    more = [f"{len(parts) - fitting:,} more (see --config)"] * (fitting < len(parts))
+    return ", ".join(parts[:fitting] + more)
+
+
+def _balance(books: "Books") -> str:
+    shares = {k.replace("_", "-"): v for k, v in dataclasses.asdict(books).items() if k != "clock"}
+    parts = " + ".join(f"{count:,} {kind}" for kind, count in shares.items() if count) or "0"
+    return f"{parts} {'=' if books.balanced else 'DO NOT BALANCE against'} {books.clock:,} steps"
 
 
 def column_rows(episodes: "Episodes") -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from rollbook.episodes import display
 from rollbook.episodes.agents import AGENTS, agent_rows
 from rollbook.episodes.summary import OpenCounts, Summary, merge_open, statistics
 
@@ -221,11 +223,7 @@ class Episodes:
         self, cuts: Sequence[int] | Array, column: str = "episode_return"
     ) -> list[Summary]:
         """One summary per range of steps: before the first cut, between cuts, and from the last."""
-        try:
-            values = np.asarray(self[column], np.float64)
-        except ValueError:
-            raise ValueError(f"column {column!r} holds text; use group_by({column!r})") from None
-        steps, invalid = self.steps, np.empty(0, np.int64)
+        values, steps, invalid = self._numbers(column), self.steps, np.empty(0, np.int64)
         if self._excluded:
             invalid = self._excluded["step"][self._excluded["reason"] == "invalid"]
         finite = np.isfinite(values)
@@ -253,8 +251,40 @@ class Episodes:
             )
         ]
 
+    def _numbers(self, column: str) -> NDArray[np.float64]:
+        try:
+            return np.asarray(self[column], np.float64)
+        except ValueError:
+            raise ValueError(f"column {column!r} holds text; use group_by({column!r})") from None
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow.Table`, in which missing values are null."""
+        from rollbook.episodes.arrow import arrow_table
+
+        return arrow_table(self.rows)
+
+    def to_pandas(self) -> Any:
+        return self.to_arrow().to_pandas()
+
+    def to_polars(self) -> Any:
+        return importlib.import_module("polars").from_arrow(self.to_arrow())
+
+    def plot(self, column: str = "episode_return", ax: Any = None, **style: Any) -> Any:
+        """Draw episodes as dots, and their means over equal ranges of steps as a line.
+
+        Returns the matplotlib axes, which another table can take as `ax`. `style` is the line's.
+        The means cover every episode, though at most 5,000 dots are drawn.
+        """
+        from rollbook.episodes.plot import plot_episodes
+
+        name = "shaped " * self.context.shaped + "return" if column == "episode_return" else column
+        return plot_episodes(self.steps, self._numbers(column), name, ax, style)
+
     def __repr__(self) -> str:
-        return f"<Episodes: return {self.summary()}; columns {', '.join(self.rows)}>"
+        return display.as_text(f"Episodes, return: {self.summary()}", self.rows)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(f"Episodes, return: {self.summary()}", self.rows)
 
 
 def is_none(values: Array) -> Array:

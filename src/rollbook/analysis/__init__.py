@@ -1,0 +1,1 @@
+"""From runs to a result: statistics across seeds, figures and the report."""

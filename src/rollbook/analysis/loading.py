@@ -1,0 +1,146 @@
+"""Reading one column of one run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rollbook.analysis.configs import flattened, origin_of, shown
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError
+from rollbook.runs.reading import RunData, Series, read
+from rollbook.runs.tables import to_rows
+
+RETURN = "episode_return"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What is compared, and along which axis."""
+
+    metric: str = RETURN
+    evaluations: bool = False
+    x: str = "steps"
+    last: int | None = None
+
+    @property
+    def name(self) -> str:
+        return "return" if self.metric == RETURN else shown(self.metric)
+
+    @property
+    def episodes(self) -> str:
+        return f"{'evaluation' if self.evaluations else 'training'} episodes"
+
+    def place(self, x: float) -> str:
+        return f"step {x:,.0f}" if self.x == "steps" else f"{x:,.1f} s"
+
+    def span(self, start: float, stop: float) -> str:
+        if self.x == "steps":
+            return f"steps {start:,.0f} to {stop:,.0f}"
+        return f"{start:,.1f} to {stop:,.1f} s"
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A run, less its rows. They are read again when needed, so one run is in memory at a time."""
+
+    name: str
+    path: Path
+    config: dict[str, Any]  # Flattened.
+    status: str
+    count: int
+    end: float
+    shaped: bool
+    smoothed: bool
+    approximate: bool
+    modes: frozenset[str]
+
+
+class Samples(NamedTuple):
+    """Finite values in order of x, and where the episodes without one ended."""
+
+    x: Array
+    values: Array
+    invalid: Array
+    early: int  # How many of the first values came while only short episodes could have ended.
+
+
+class UnusableError(InputError):
+    """This run has nothing to compare, though others may."""
+
+
+def survey(name: str, path: Path, measure: Measure) -> Entry:
+    data = read(path)
+    origin, x = origin_of(data.config), samples(data, measure).x
+    end, modes = x[-1].item(), []
+    if measure.evaluations:
+        modes = data.table("evaluations", columns=["mode"])["mode"].unique().drop_null().to_pylist()
+    elif measure.x == "steps" and not origin.curve:
+        end = max(end + 1, data.state.step)
+    shaped = data.state.evaluations_shaped if measure.evaluations else data.state.shaped
+    return Entry(
+        name,
+        path,
+        flattened(data.config),
+        data.status,
+        len(x),
+        end,
+        shaped=shaped and measure.metric == RETURN,
+        smoothed=bool(origin.curve) and not measure.evaluations,
+        approximate=origin.approximate_steps and measure.x == "steps",
+        modes=frozenset(map(shown, modes)),
+    )
+
+
+def samples(data: RunData, measure: Measure) -> Samples:
+    axis, tag = "step" if measure.x == "steps" else "time", origin_of(data.config).curve
+    if tag and not measure.evaluations:
+        if measure.metric != RETURN:
+            raise UnusableError("it holds only smoothed mean returns")
+        (x, values), invalid = smoothed_means(data, tag, axis), np.empty(0)
+        steps = np.empty(0)
+    else:
+        table = "evaluations" if measure.evaluations else "episodes"
+        rows = to_rows(data.table(table, columns=list({"step", axis})))
+        x, steps = rows[axis], rows["step"]
+        values, invalid = _numbers(data, table, measure.metric), _invalid(data, measure, axis)
+    if not len(x):
+        raise UnusableError(f"it has no {measure.episodes}")
+    if np.isnan(x).any():
+        raise UnusableError("it has no wall times")
+    if not (finite := np.isfinite(values)).all():
+        invalid, x, values = np.append(invalid, x[~finite]), x[finite], values[finite]
+        steps = steps[finite]
+    if not len(x):
+        raise UnusableError(f"none of its {measure.episodes} has a value for {measure.name}")
+    if (x[1:] < x[:-1]).any():
+        order = x.argsort(kind="stable")
+        x, values = x[order], values[order]
+    early = 0 if measure.evaluations else int((steps < data.state.early_until).sum())
+    return Samples(x, values, invalid, early)
+
+
+def smoothed_means(data: RunData, tag: str, axis: str = "step") -> Series:
+    """The finite means of a log that held no episodes, in order of the axis."""
+    rows = to_rows(data.table("scalars", columns=["tag", "value", axis]))
+    chosen = np.flatnonzero((rows["tag"] == tag) & np.isfinite(rows["value"]))
+    chosen = chosen[rows[axis][chosen].argsort(kind="stable")]
+    return Series(rows[axis][chosen], rows["value"][chosen])
+
+
+def _numbers(data: RunData, table: str, metric: str) -> Array:
+    try:
+        column = data.table(table, columns=[metric])[metric]
+    except InputError as error:
+        raise UnusableError(shown(str(error))) from None
+    if column.type == pa.string():
+        raise InputError(f"column {metric!r} holds text, and the metric must be a number")
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
+
+
+def _invalid(data: RunData, measure: Measure, axis: str) -> Array:
+    rows = to_rows(data.table("excluded", columns=[axis, "reason", "evaluation"]))
+    ours = np.isnan(rows["evaluation"]) != measure.evaluations
+    return np.asarray(rows[axis][ours & (rows["reason"] == "invalid")])

@@ -1,0 +1,41 @@
+"""Runs with chosen episodes, for tests of what reads them."""
+
+import numpy as np
+
+import rollbook as rb
+
+
+def make_run(path, returns, lengths=1, evaluations=(), reward="seen", info=None, **config):
+    """One env plays the episodes in turn. `evaluations` maps episodes played to their returns."""
+    evaluations = dict(evaluations)
+    with rb.Run(path, config, tensorboard=False) as run:
+        tracker = run.tracker(1, columns=dict.fromkeys(info or (), "last"), reward=reward)
+        for index, (value, length) in enumerate(np.broadcast(returns, lengths)):
+            seen = {key: values[index] for key, values in (info or {}).items()}
+            for _ in range(length - 1):
+                tracker.step(0.0, False, False, seen)
+            tracker.step(value, True, False, seen)
+            if index + 1 in evaluations:
+                run.add_evaluation(episodes_of(evaluations[index + 1]), "deterministic")
+    return path
+
+
+def episodes_of(returns):
+    tracker = rb.Tracker(1)
+    for value in returns:
+        tracker.step(value, True, False)
+    return tracker.drain()
+
+
+def imported(curve=None, approximate_steps=False, source="logs"):
+    about = {"source": source, "format": "tensorboard", "approximate_steps": approximate_steps}
+    return about | {"curve": curve}
+
+
+def make_smoothed_run(path, means, **config):
+    """What importing a log of smoothed means gives. `means` is by step."""
+    config["imported"] = imported("rollout/ep_rew_mean")
+    with rb.Run(path, config, tensorboard=False) as run:
+        for step, value in means.items():
+            run.log({"rollout/ep_rew_mean": value, "loss": 1e6}, step)
+    return path

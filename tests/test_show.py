@@ -1,0 +1,86 @@
+"""`show` and `eval`: what they say of one run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from made_runs import episodes_of, imported, make_run, make_smoothed_run
+from scipy import stats
+from toys import needs
+
+import rollbook as rb
+
+
+def test_a_crashed_run_is_shown_with_its_curve_and_books(command):
+    shutil.copytree(Path(__file__).parent / "stored/format-1/crashed", "run")
+    out = command("show", "run")[1]
+    for part in ("crashed at step", f"= {rb.read('run').state.step} steps", "mean return, steps 0"):
+        assert part in out
+
+
+def test_the_window_is_marked_under_the_curve(command):
+    make_run("run", np.arange(120))
+    assert f"└{'─' * 10}{'━' * 5}{'─' * 45}  " in command("show", "run", "--steps", "20:30")[1]
+    assert "━" not in command("show", "run", "--steps", "1k:")[1]
+
+
+def test_any_config_is_shown_as_text(command):
+    config = {"out": "x", "lr\ud800": "\x1b[2J", **{f"key{i}": i for i in range(50)}, "seed": 4}
+    make_run("run", [1], **config)
+    out = command("show", "run", "--config")[1]
+    assert r"seed 4, lr\ud800 \x1b[2J, key0 0" in out
+    assert "more (see --config)" in out
+    assert "\x1b" not in out
+
+
+def test_two_evaluations_at_one_step_are_not_pooled(command):
+    with rb.Run("run") as run:
+        run.add_evaluation(episodes_of([1]), "stochastic")
+        run.add_evaluation(episodes_of([9]), "deterministic")
+    assert "9 ± 0 over 1 episode at step 0, deterministic" in command("show", "run")[1]
+
+
+def test_smoothed_means_are_drawn_but_not_as_episodes(command):
+    make_smoothed_run("run", {100: 5, 300: 20, 600: 20})
+    out = command("show", "run")[1]
+    for part in ("smoothed means of return as logged, not episodes, steps 0 to 600", "20 │"):
+        assert part in out
+    assert "whole run" not in out
+    found = json.loads(command("show", "run", "--json")[1])
+    assert (found["episodes"]["count"], found["smoothed_means"]["values"]) == (0, [5, 20, 20])
+    assert "only smoothed means" in command("show", "run", "--last", 5)[2]
+
+
+def test_approximate_steps_are_named(command):
+    make_run("run", [1, 2], imported=imported(approximate_steps=True))
+    assert "approximate steps 0 to 2" in command("show", "run")[1]
+    assert json.loads(command("show", "run", "--json")[1])["approximate_steps"]
+
+
+@needs("jax")
+def test_eval_gives_an_interval_and_scores_on_another_env(command):
+    rb.train("ppo", "toys:Target", steps=64, rollout_steps=8, eval_episodes=0, out="run")
+
+    def scored(*flags):
+        return json.loads(command("eval", "run", "--json", *flags)[1])
+
+    own = scored("--stochastic", "--episodes", 20)
+    low, high = stats.ttest_1samp(own["returns"], 0).confidence_interval()
+    assert low < high
+    assert own["interval"] == pytest.approx([low, high])
+    text = command("eval", "run", "--stochastic", "--episodes", 20)[1]
+    assert f"95% interval  {low:.6g} to {high:.6g}" in text
+    assert scored("--episodes", 1)["interval"] is None
+
+    # Actions lie between 100 and 200, so a goal that is 100 further off costs exactly 100 more.
+    Path("far.py").write_text("import toys\ndef make(goal=300): return toys.Target(goal)\n")
+    far = scored("--env", "far.py:make")
+    assert far["env"] == "far.py:make"
+    assert -200 <= far["mean"] <= -100
+    further = scored("--env", "far.py:make", "--env-kwargs", "goal=400")
+    assert further["mean"] == pytest.approx(far["mean"] - 100)
+    status, _, err = command("eval", "run", "--env", "CartPole-v1")
+    assert (status, err.count("\n")) == (2, 1)
+    assert "the policy observes shape (1,)" in err

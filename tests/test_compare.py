@@ -134,9 +134,9 @@ def test_unequal_runs_are_compared_on_their_common_range():
     make_run("runs/empty", [], lr=3)
     assert [(g["mean"], g["end"]) for g in groups("runs")] == [(18.5, 20)] * 2
     assert "common range, up to step 20, where short ends" in notes("runs")
-    assert "Left out empty: it has no training episodes" in notes("runs")
+    assert "Left out empty: no training episodes" in notes("runs")
     assert [g["mean"] for g in groups("runs", until=30)] == [28]
-    assert "Left out short: it ends before step 30" in notes("runs", until=30)
+    assert "Left out short: ended before step 30" in notes("runs", until=30)
 
 
 def test_a_run_with_long_episodes_is_not_dropped():
@@ -290,7 +290,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(command):
         (("--group-by", "algoritm"), "did you mean 'algorithm'"),
         (("--x", "step"), "did you mean 'steps'"),
         (("--until", "soon"), "until must be a number"),
-        (("--until", "1m"), "ends before step 1,000,000"),
+        (("--until", "1m"), "ended before step 1,000,000"),
         (("--last", "0"), "count of 1 or more"),
         (("--evaluations",), "no evaluation episodes"),
         (("--evaluations", "--last", "3"), "cannot take effect"),

@@ -113,7 +113,7 @@ def compare(
         end = until or min(run.end for run in own)
         env = score_env(name, split(own, labels.__getitem__), end, measure)
         scored = {result.run for result in env.runs}
-        why = f"it has no {measure.episodes} by {measure.place(end)}"
+        why = f"no {measure.episodes} by {measure.place(end)}"
         left_out |= {run.name: why for run in own if run not in scored}
         envs += [env] if scored else []
     if not envs:
@@ -177,7 +177,7 @@ def _survey(
         try:
             entry = survey(name, path, measure)
             if until and entry.end < until:
-                raise UnusableError(f"it ends before {measure.place(until)}")
+                raise UnusableError(f"ended before {measure.place(until)}")
             entries.append(entry)
         except UnusableError as error:
             left_out[name] = str(error)
@@ -188,4 +188,4 @@ def _survey(
 
 def _nothing_left(left_out: dict[str, str]) -> InputError:
     name, why = next(iter(left_out.items()))
-    return InputError(f"no run can be compared; for {name}, {why}")
+    return InputError(f"no run can be compared; {name}: {why}")

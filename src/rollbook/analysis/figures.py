@@ -162,7 +162,7 @@ def _aggregate(part: Any, results: Results) -> None:
     assert results.aggregate
     heights, pens = _aggregate_heights(results), panels.pens_for(results.labels)
     grid = part.add_gridspec(len(heights), 2, height_ratios=[h - MARGINS * 0.8 for h in heights])
-    panels.iqm(part.add_subplot(grid[0, 0]), results.aggregate, pens)
+    panels.iqm(part.add_subplot(grid[0, 0]), results.aggregate, pens, wording.final_window(results))
     panels.profiles(part.add_subplot(grid[:, 1]), results.aggregate, pens)
     if results.aggregate.improvements:
         panels.improvements(part.add_subplot(grid[1, 0]), results.aggregate, pens)

@@ -98,7 +98,7 @@ def samples(data: RunData, measure: Measure) -> Samples:
     axis, tag = "step" if measure.x == "steps" else "time", origin_of(data.config).curve
     if tag and not measure.evaluations:
         if measure.metric != RETURN:
-            raise UnusableError("it holds only smoothed mean returns")
+            raise UnusableError("only smoothed mean returns were logged")
         (x, values), invalid = smoothed_means(data, tag, axis), np.empty(0)
         steps = np.empty(0)
     else:
@@ -107,14 +107,14 @@ def samples(data: RunData, measure: Measure) -> Samples:
         x, steps = rows[axis], rows["step"]
         values, invalid = _numbers(data, table, measure.metric), _invalid(data, measure, axis)
     if not len(x):
-        raise UnusableError(f"it has no {measure.episodes}")
+        raise UnusableError(f"no {measure.episodes}")
     if np.isnan(x).any():
-        raise UnusableError("it has no wall times")
+        raise UnusableError("no wall times")
     if not (finite := np.isfinite(values)).all():
         invalid, x, values = np.append(invalid, x[~finite]), x[finite], values[finite]
         steps = steps[finite]
     if not len(x):
-        raise UnusableError(f"none of its {measure.episodes} has a value for {measure.name}")
+        raise UnusableError(f"no {measure.episodes} with a finite {measure.name}")
     if (x[1:] < x[:-1]).any():
         order = x.argsort(kind="stable")
         x, values = x[order], values[order]

@@ -1,11 +1,11 @@
 """What a reader must know before trusting a comparison."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rollbook.analysis.grouping import UNNAMED_ENV, Grouping, split, value_of
 from rollbook.analysis.loading import Measure
 from rollbook.analysis.results import ENOUGH_RUNS, Aggregate, EnvResult, RunResult
-from rollbook.analysis.wording import counted, listed
+from rollbook.analysis.wording import MAX_LISTED, counted, listed
 
 # Differences below this share of the range, such as a last rollout's overshoot, need no word.
 SLACK = 0.02
@@ -38,7 +38,11 @@ def _seeds(envs: Sequence[EnvResult]) -> Iterator[str]:
         for group in env.groups
     }
     for size, names in sorted(split(sizes, sizes.__getitem__).items()):
-        who = "each group" if len(names) == len(sizes) > 1 else listed(names)
+        who = listed(names)
+        if len(names) == len(sizes) > 1:
+            who = "each group"
+        elif len(names) > MAX_LISTED:
+            who = f"{len(names):,} of the {len(sizes):,} final scores"
         if size == 1:
             yield (
                 f"Too few seeds: 1 run for {who}. One run gives no interval, and any difference "
@@ -125,11 +129,13 @@ def _envs(envs: Sequence[EnvResult], aggregate: Aggregate | None) -> Iterator[st
         if len(envs) > 1:
             yield "Nothing is summed up across envs, since the groups were run on different ones."
         return
-    labels: Iterable[str] = dict.fromkeys(group.label for env in envs for group in env.groups)
+    labels = dict.fromkeys(group.label for env in envs for group in env.groups)
     if names := [label for label in labels if label not in aggregate.iqm]:
         yield f"Results across envs leave out groups that lack some env: {listed(names)}."
     if names := [env.name for env in envs if env.name not in aggregate.reference]:
         yield f"Results across envs leave out envs that lack some group: {listed(names)}."
+    if len(aggregate.iqm) == 1 and not aggregate.given:
+        yield "One group normalised by its own runs says nothing across envs; give --reference."
     chances = [pair.probability for pair in aggregate.improvements]
     if any(each.low is not None and each.high - each.low < 1e-9 for each in chances):
         yield (

@@ -41,10 +41,12 @@ def curves(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> None:
     for group in env.groups:
         pen = pens[group.label]
         for run in group.runs:
-            ax.update_datalim(np.column_stack(run.curve))
-            if len(group.runs) == 2 or not len(group.x):
-                marker = "." if len(run.curve.x) == 1 else ""
-                ax.plot(*run.curve, color=pen.colour, linewidth=0.7, alpha=0.5, marker=marker)
+            x, y = run.curve
+            ax.update_datalim(np.column_stack([x, y]))
+            if len(group.runs) != 2 and len(group.x):
+                y = np.where((group.x[0] < x) & (x < group.x[-1]), np.nan, y)
+            marker = "." if len(x) == 1 else ""
+            ax.plot(x, y, color=pen.colour, linewidth=0.7, alpha=0.45, marker=marker)
         marked = len(group.x) == 1 or (measure.evaluations and len(group.x) <= MAX_MARKED_POINTS)
         _line(ax, group.x, group.curve.value, pen, "o" if marked else "")
     _hold_limits(ax)
@@ -97,11 +99,13 @@ def distributions(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> Non
     _titles(ax, env.name, env.window)
 
 
-def iqm(ax: Axes, aggregate: Aggregate, pens: Pens) -> None:
+def iqm(ax: Axes, aggregate: Aggregate, pens: Pens, window: str) -> None:
     for label, row in _rows(ax, list(aggregate.iqm)).items():
         _interval(ax, row, aggregate.iqm[label], pens[label].colour)
     ax.set_xlabel("normalised score")
-    _titles(ax, "Interquartile mean", "of final scores in all envs")
+    _titles(
+        ax, "Interquartile mean", f"{window}, in {wording.counted(len(aggregate.reference), 'env')}"
+    )
 
 
 def profiles(ax: Axes, aggregate: Aggregate, pens: Pens) -> None:

@@ -44,11 +44,12 @@ def cells(estimate: Estimate, decimals: int) -> list[str]:
 def title(results: Results) -> str:
     algorithms = dict.fromkeys(run.run.config.get("algorithm") for run in results.runs)
     who = counted(len(results.labels), "group")
-    if all(algorithms):
+    if all(algorithms) and len(algorithms) <= MAX_LISTED:
         who = listed(map(str, algorithms))
         if len(results.labels) > len(algorithms):
             who = f"{counted(len(results.labels), 'setting')} of {who}"
-    return f"{who} on {listed(env.name for env in results.envs)}"
+    envs = [env.name for env in results.envs]
+    return f"{who} on {listed(envs) if len(envs) <= MAX_LISTED else counted(len(envs), 'env')}"
 
 
 def metric_name(results: Results, env: EnvResult | None = None) -> str:
@@ -87,6 +88,18 @@ def improvement_table(aggregate: Aggregate) -> Table:
     return Table(["a run of", "beats a run of", "probability", "95% interval"], rows, 2)
 
 
+def final_window(results: Results) -> str:
+    """For all envs at once."""
+    measure = results.measure
+    if all(result.run.smoothed for result in results.runs):
+        return "the last logged mean"
+    if measure.evaluations:
+        return "the last evaluation"
+    if measure.last:
+        return f"the last {counted(measure.last, 'episode')}"
+    return f"the last tenth of the {measure.x}"
+
+
 def normalisation(aggregate: Aggregate) -> str:
     if aggregate.given:
         return "Scores are normalised in each env by the given reference scores, which are 0 and 1."
@@ -100,7 +113,7 @@ def captions(results: Results) -> dict[str, tuple[str, str]]:
     """The heading and the caption of each figure that these results have, by its name."""
     measure, name = results.measure, metric_name(results)
     smoothed = [result.run.smoothed for result in results.runs]
-    point = f"the mean {name} of the {measure.episodes} that ended in one equal slice of the axis"
+    point = f"the mean {name} of the {measure.episodes} that ended in one slice of the x axis"
     score = f"the mean {name} of its {measure.episodes} in the window above the panel"
     if measure.evaluations:
         point = f"the mean {name} of the episodes of one evaluation"
@@ -113,7 +126,8 @@ def captions(results: Results) -> dict[str, tuple[str, str]]:
         "curves": (
             "Learning curves",
             f"Each point of a run is {point}. Lines are means over runs and bands are pointwise "
-            f"95% t intervals; a group of two shows both runs instead.{mixed}",
+            f"95% t intervals; thin lines are single runs, in a group of two or where some run "
+            f"has no point.{mixed}",
         ),
         "scores": (
             "Final scores",
@@ -124,7 +138,8 @@ def captions(results: Results) -> dict[str, tuple[str, str]]:
     if aggregate := results.aggregate:
         found["aggregate"] = (
             f"Across {counted(len(aggregate.reference), 'env')}",
-            f"From each run's final score on {listed(aggregate.reference)}. "
+            f"From each run's final score on {listed(aggregate.reference)}, which covers "
+            f"{final_window(results)}. "
             f"{normalisation(aggregate)} The interquartile mean (IQM) is the mean of the middle "
             "half of the runs. Bars and bands are 95% stratified bootstrap intervals, widened for "
             "few runs (after Agarwal et al. 2021).",

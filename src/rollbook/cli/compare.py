@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="A run, or a folder that holds runs at any depth.")
     add("--out", metavar="FILE", help="A report (.html) or figures (.pdf, .svg or .png).")
-    add("--figure", metavar="curves|scores|distributions|aggregate", help="Draw only this one.")
+    add("--figure", metavar="curves|scores|aggregate|distributions", help="Draw only this one.")
     add(
         "--group-by",
         nargs="+",

@@ -42,7 +42,8 @@ def timed_command(episodes, *arguments):
     seconds = time.perf_counter() - start
     if status:
         sys.exit(f"{command} failed")
-    return {"rate": episodes / seconds, "seconds": seconds, "peak MB": usage.ru_maxrss / 1024}
+    used = {"CPU seconds": usage.ru_utime + usage.ru_stime, "peak MB": usage.ru_maxrss / 1024}
+    return {"rate": episodes / seconds, "seconds": seconds, **used}
 
 
 def write_elsewhere(path, episodes):
@@ -70,34 +71,29 @@ def compare(episodes):
         return timed_command(total, "compare", sweep, "--out", Path(folder, "report.html"))
 
 
-def load(make_reader):
-    """A row is one logged number. Both sides read a return and a length for each episode."""
-    read, episodes = make_reader(), 500_000
-    with tempfile.TemporaryDirectory() as folder:
-        write_run(folder, episodes, tensorboard=True)
-        start = time.perf_counter()
-        rows = read(folder)
-        seconds = time.perf_counter() - start
-    assert rows == 2 * episodes
-    return {"rate": rows / seconds}
+def load(read):
+    """A row is one logged number. Both sides give a pandas frame of returns and lengths."""
+    for episodes in (BLOCK * NUM_ENVS, 500_000):  # The first round pays for imports.
+        with tempfile.TemporaryDirectory() as folder:
+            write_run(folder, episodes, tensorboard=True)
+            start, cpu = time.perf_counter(), time.process_time()
+            rows = read(folder)
+            seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+        assert rows == 2 * episodes
+    return {"rate": rows / seconds, "CPU seconds": cpu}
 
 
-def with_rollbook():
-    import pandas as pd  # noqa: F401  Imports are outside the time, on both sides.
+def with_rollbook(folder):
+    import rollbook as rb
 
-    from rollbook import read
-
-    return lambda folder: read(folder).episodes.to_pandas()[["episode_return", "length"]].size
+    return rb.read(folder).episodes.to_pandas()[["episode_return", "length"]].size
 
 
-def with_tbparse():
+def with_tbparse(folder):
     from tbparse import SummaryReader
 
-    def read(folder):
-        tags = SummaryReader(f"{folder}/tensorboard").scalars.tag
-        return int(tags.str.startswith("charts/episodic_").sum())
-
-    return read
+    tags = SummaryReader(f"{folder}/tensorboard").scalars.tag
+    return int(tags.str.startswith("charts/episodic_").sum())
 
 
 ROWS = [

@@ -1,6 +1,9 @@
 """Runs with chosen episodes, for tests of what reads them."""
 
+from pathlib import Path
+
 import numpy as np
+import pyarrow.parquet as pq
 
 import rollbook as rb
 
@@ -25,6 +28,13 @@ def episodes_of(returns):
     for value in returns:
         tracker.step(value, True, False)
     return tracker.drain()
+
+
+def rewrite(run, column, values):
+    """Set a column of a closed run's episodes, for values that no tracker can be made to give."""
+    (path,) = Path(run, "episodes").iterdir()
+    table = pq.ParquetFile(path).read()
+    pq.write_table(table.set_column(table.column_names.index(column), column, [values]), path)
 
 
 def imported(curve=None, approximate_steps=False, source="logs"):

@@ -5,9 +5,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
-from made_runs import imported, make_run, make_smoothed_run
+from made_runs import imported, make_run, make_smoothed_run, rewrite
 
 import rollbook as rb
 
@@ -148,9 +147,7 @@ def test_a_run_with_long_episodes_is_not_dropped():
 
 def test_wall_time_cuts_runs_where_the_quickest_ends():
     for name, seconds in {"quick": 1.0, "slow": 2.0}.items():
-        (path,) = Path(make_run(name, np.arange(20), algorithm=name), "episodes").iterdir()
-        table = pq.ParquetFile(path).read().drop_columns("time")
-        pq.write_table(table.append_column("time", [seconds * np.arange(1, 21)]), path)
+        rewrite(make_run(name, np.arange(20), algorithm=name), "time", seconds * np.arange(1, 21))
     # From 18 to 20 seconds, one ends episodes 17, 18 and 19, and the other 8 and 9.
     found = groups("quick", "slow", x="time")
     assert [(group["end"], group["mean"]) for group in found] == [(20, 18), (20, 8.5)]
@@ -198,6 +195,14 @@ def test_shaped_smoothed_and_approximate_runs_are_named():
     assert alone.figure("curves").axes[0].get_ylabel() == "smoothed mean return"
     with pytest.raises(rb.InputError, match="no figure 'distributions'"):
         alone.figure("distributions")
+
+
+def test_what_an_imported_log_lacks_is_not_made_up():
+    for name in "ab":
+        rewrite(make_run(name, [1, 2], imported=imported()), "length", [0, 0])
+    assert "name no seed are taken as repeats: a and b" in notes("a", "b")
+    with pytest.raises(rb.InputError, match="no training episodes with a finite length"):
+        rb.compare("a", metric="length")
 
 
 def test_a_live_run_is_compared_and_named():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from made_runs import episodes_of, imported, make_run, make_smoothed_run
+from made_runs import episodes_of, imported, make_run, make_smoothed_run, rewrite
 from scipy import stats
 from toys import needs
 
@@ -57,6 +57,13 @@ def test_approximate_steps_are_named(command):
     make_run("run", [1, 2], imported=imported(approximate_steps=True))
     assert "approximate steps 0 to 2" in command("show", "run")[1]
     assert json.loads(command("show", "run", "--json")[1])["approximate_steps"]
+
+
+def test_lengths_that_a_log_lacked_are_not_counted_as_zero(command):
+    rewrite(make_run("run", [1, 2], 5, imported=imported()), "length", [0, 5])
+    out = command("show", "run")[1]
+    assert "mean 5, 5 to 5" in out
+    assert "lengths add up to 5, not 10 steps" in out
 
 
 @needs("jax")

@@ -137,7 +137,9 @@ def _numbers(data: RunData, table: str, metric: str) -> Array:
         raise UnusableError(shown(str(error))) from None
     if column.type == pa.string():
         raise InputError(f"column {metric!r} holds text, and the metric must be a number")
-    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
+    values = np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
+    # An imported log that gave no lengths has 0 for them.
+    return np.where(values > 0, values, np.nan) if metric == "length" else values
 
 
 def _invalid(data: RunData, measure: Measure, axis: str) -> Array:

@@ -77,16 +77,23 @@ def _ranges(env: EnvResult, measure: Measure) -> Iterator[str]:
 
 def _repeats(envs: Sequence[EnvResult], grouping: Grouping) -> Iterator[str]:
     pooled: dict[str, None] = {}
-    twins = []
+    twins, blank = [], []
     for runs in ([each.run for each in group.runs] for env in envs for group in env.groups):
         keys = grouping.differing(runs)
         pooled |= dict.fromkeys(keys)
+        if len(runs) > 1 and not any("seed" in key.lower() for run in runs for key in run.config):
+            blank += [run.name for run in runs]
         seeded = [run for run in runs if run.config.get("seed") is not None]
         marks = {run.name: tuple(value_of(run, key) for key in ["seed", *keys]) for run in seeded}
         alike = split(marks, marks.__getitem__).values()
         twins += [name for names in alike if len(names) > 1 for name in names]
     if pooled:
         yield f"Runs that differ in {listed(pooled)} are pooled as repeats."
+    if blank:
+        yield (
+            f"Runs that name no seed are taken as repeats: {listed(blank)}. If they are not, use "
+            "--group-by folder or run."
+        )
     if twins:
         yield (
             f"Some runs share both settings and seed: {listed(twins)}. If they are copies, the "

@@ -81,7 +81,11 @@ def run(arguments: argparse.Namespace) -> None:
         rows |= {f"  {column}": text for column, text in column_rows(window).items()}
     for last in evaluations[-1:]:
         rows["evaluation"] = f"{last.summary()} at step {last.steps[0]:,}, {last['mode'][0]}"
-    print_rows(rows | {"books": not origin.curve and _balance(books), "curves": command})
+    if not origin.source or (books.balanced and not origin.curve):
+        rows["books"] = _balance(books)
+    elif not origin.curve:
+        rows["books"] = f"the log's lengths add up to {books.finished:,}, not {books.clock:,} steps"
+    print_rows(rows | {"curves": command})
 
     if lines := sketch(data, window, shown(name)):
         print("", *lines, sep="\n")
@@ -123,11 +127,13 @@ def column_rows(episodes: "Episodes") -> dict[str, str]:
 
     rows = {}
     for name in ["length", *(each for each in episodes.columns if each not in RESERVED_NAMES)]:
-        values = episodes[name]
+        values, known = episodes[name], episodes
+        if name == "length" and not values.all():  # An imported log gave none.
+            known = episodes[values > 0]
         if values.dtype == object and any(isinstance(value, str) for value in values):
             common = Counter(values.tolist()).most_common(5)
             rows[name] = ", ".join(f"{value} {count:,}" for value, count in common)
-        elif (summary := episodes.summary(name)).count:
+        elif (summary := known.summary(name)).count:
             rows[name] = f"mean {summary.mean:.6g}, {summary.min:.6g} to {summary.max:.6g}"
     return rows | {f"agent {name}": str(own.summary()) for name, own in episodes.agents.items()}
 

@@ -13,7 +13,12 @@ EPISODES_PER_POINT, MAX_POINTS = 10, 100
 
 
 def plot_episodes(
-    steps: NDArray[np.int64], values: NDArray[np.float64], name: str, ax: Any, style: dict[str, Any]
+    steps: NDArray[np.int64],
+    values: NDArray[np.float64],
+    name: str,
+    evaluations: bool,
+    ax: Any,
+    style: dict[str, Any],
 ) -> Any:
     if ax is None:
         from matplotlib import pyplot
@@ -21,9 +26,9 @@ def plot_episodes(
         ax = pyplot.subplots(figsize=(7, 3.5), layout="constrained")[1]
     finite = np.isfinite(values)
     steps, values = steps[finite], values[finite]
-    places, edges = np.unique(steps, return_index=True)
-    # Evaluation episodes share their policy's step, and give one point for each such step.
-    if len(places) == len(steps) > 0:
+    if evaluations or not len(steps):  # An evaluation's episodes share their policy's step.
+        edges = np.unique(steps, return_index=True)[1]
+    else:
         points = np.clip(len(steps) // EPISODES_PER_POINT, 1, MAX_POINTS)
         edges = np.unique(steps.searchsorted(np.linspace(steps[0], steps[-1], points + 1)[:-1]))
     x, y = (

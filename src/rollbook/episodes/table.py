@@ -278,7 +278,8 @@ class Episodes:
         from rollbook.episodes.plot import plot_episodes
 
         name = "shaped " * self.context.shaped + "return" if column == "episode_return" else column
-        return plot_episodes(self.steps, self._numbers(column), name, ax, style)
+        values, evaluations = self._numbers(column), "evaluation" in self.rows
+        return plot_episodes(self.steps, values, name, evaluations, ax, style)
 
     def __repr__(self) -> str:
         return display.as_text(f"Episodes, return: {self.summary()}", self.rows)

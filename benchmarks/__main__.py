@@ -14,7 +14,7 @@ import sys
 from examples import loopback
 
 MARK = "measured: "
-GROUPS = ("training", "counting", "writing", "adapters", "trainers")
+GROUPS = ("training", "counting", "writing", "analysis", "adapters", "trainers")
 
 
 def all_rows():

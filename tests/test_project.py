@@ -16,6 +16,7 @@ PAGES = [
     "docs/counting.md",
     "docs/runs.md",
     "docs/rollouts.md",
+    "docs/analysis.md",
     pytest.param("docs/training.md", marks=needs("jax")),
 ]
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollbook.analysis.comparison import compare as compare
     from rollbook.doctor.diagnose import diagnose as diagnose
     from rollbook.envs.raw import raw_step as raw_step
     from rollbook.episodes.books import Books as Books
@@ -46,6 +47,7 @@ _MODULES = {
     "Summary": "episodes.summary",
     "Tracker": "episodes.tracker",
     "collect": "rollouts.collect",
+    "compare": "analysis.comparison",
     "diagnose": "doctor.diagnose",
     "evaluate": "rollouts.evaluate",
     "load_policy": "training.checkpoints",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollbook.episodes.arrow import WIDENING, column_array
 from rollbook.episodes.table import Rows
 
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
@@ -39,8 +40,6 @@ SCHEMAS = {
         "iterations": {"step": _INT, **_WHEN},
     }.items()
 }
-# A user's column takes the widest type that any of its values needs.
-_WIDENING = [pa.null(), pa.bool_(), _INT, _FLOAT, _TEXT]
 
 
 def to_arrow(table: str, rows: Mapping[str, Any]) -> pa.Table:
@@ -54,18 +53,8 @@ def to_arrow(table: str, rows: Mapping[str, Any]) -> pa.Table:
     }
     for name, values in rows.items():
         if name not in arrays:
-            arrays[name] = _user_array(values)
+            arrays[name] = column_array(values)
     return pa.table(arrays)
-
-
-def _user_array(values: Any) -> pa.Array:
-    if values.dtype == object:
-        kinds = {type(value) for value in values.tolist()} - {type(None)}
-        if len(kinds) > 1:
-            cast = str if str in kinds else float if float in kinds else int
-            values = [None if value is None else cast(value) for value in values.tolist()]
-    array = pa.array(values, from_pandas=True)
-    return array if array.type in _WIDENING else array.cast(_FLOAT, safe=False)
 
 
 def widest_schema(table: str, schemas: Iterable[pa.Schema]) -> pa.Schema:
@@ -73,7 +62,7 @@ def widest_schema(table: str, schemas: Iterable[pa.Schema]) -> pa.Schema:
     for schema in dict.fromkeys(schemas):
         for field in schema:
             known = types.get(field.name, field.type)
-            types[field.name] = max(known, field.type, key=_WIDENING.index)
+            types[field.name] = max(known, field.type, key=WIDENING.index)
     return pa.schema(types)
 
 

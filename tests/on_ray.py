@@ -119,7 +119,9 @@ def _on(address):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         small = {"steps": 64, "rollout_steps": 8, "hidden": 4, "eval_episodes": 1}
-        outcomes = rb.sweep(algorithms="pg", envs=["CartPole-v1", "No-v0"], ray_address=address, **small)
+        outcomes = rb.sweep(
+            algorithms="pg", envs=["CartPole-v1", "No-v0"], ray_address=address, **small
+        )
     assert [outcome.status for outcome in outcomes] == ["trained", "failed"]
     assert_same_run(outcomes[0].path, rb.train("pg", "CartPole-v1", **small).path)
 

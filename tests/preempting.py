@@ -39,7 +39,9 @@ def rows_in(run):
         return []
     data = rb.read(run)
     tables = data.episodes, data.excluded.where(reason="superseded")
-    return [row for t in tables for row in zip(t["attempt"], t.steps, t["end"], strict=True) if row[2]]
+    return [
+        row for t in tables for row in zip(t["attempt"], t.steps, t["end"], strict=True) if row[2]
+    ]
 
 
 def survive(folder, kills, seed=0):

@@ -17,6 +17,7 @@ PAGES = [
     "docs/runs.md",
     "docs/rollouts.md",
     "docs/importing.md",
+    "docs/analysis.md",
     pytest.param("docs/training.md", marks=needs("jax")),
 ]
 

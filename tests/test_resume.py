@@ -1,10 +1,10 @@
-import gymnasium as gym
 import json
 import resource
 import signal
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -94,11 +94,15 @@ class Moody(Counting):
         return obs, np.random.default_rng().random(), *rest
 
 
-@pytest.mark.parametrize("make", [partial(Moody, 500), lambda: vector([partial(Counting, 500)] * 2)])
+@pytest.mark.parametrize(
+    "make", [partial(Moody, 500), lambda: vector([partial(Counting, 500)] * 2)]
+)
 def test_episodes_that_cannot_be_replayed_are_cut_and_the_books_balance(make):
     seen = []
     crash("dqn", make, "run", eval_episodes=0, eval_every=0)
-    result = train("dqn", make, "run", resume="auto", eval_episodes=0, eval_every=0, callback=seen.append)
+    result = train(
+        "dqn", make, "run", resume="auto", eval_episodes=0, eval_every=0, callback=seen.append
+    )
     cut = result.run.excluded.where(reason="cut")
     assert (sorted(cut.steps)[:2], result.run.books.balanced) == ([190, 191], True)
     rollout = seen[0].rollout
@@ -106,7 +110,9 @@ def test_episodes_that_cannot_be_replayed_are_cut_and_the_books_balance(make):
     assert set(rollout.episode) <= {*result.episodes.ids, *cut.ids[cut.steps > 191]}
 
 
-@pytest.mark.parametrize(("number", "error"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)])
+@pytest.mark.parametrize(
+    ("number", "error"), [("SIGINT", KeyboardInterrupt), ("SIGTERM", SystemExit)]
+)
 def test_a_signal_in_the_middle_of_an_iteration_costs_nothing(number, error):
     class Interrupted(Counting):
         countdown = 75
@@ -143,7 +149,9 @@ def test_an_envs_own_error_leaves_the_weights_and_an_earlier_place_to_resume_fro
     assert train("ppo", Fragile, "run", resume="auto").resumed_at == 64
 
 
-@pytest.mark.parametrize("damage", ["weights cut", "weights flipped", "snapshot flipped", "no snapshot"])
+@pytest.mark.parametrize(
+    "damage", ["weights cut", "weights flipped", "snapshot flipped", "no snapshot"]
+)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage):
     crash("dqn", "CartPole-v1", "run")
     latest = checkpoints.load("run")

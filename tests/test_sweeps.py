@@ -48,7 +48,9 @@ def test_a_file_says_the_same_as_flags_and_flags_win(command):
     )
     flags = "--algorithms ppo --envs A --seeds 3 5-6 --gamma 0.5 --vary learning_rate=1e-3,2e-3"
     assert listed(command, "study.toml") == listed(command, *flags.split(), "--out", "runs/study")
-    runs = listed(command, "study.toml", "--seeds", "0", "--learning-rate", "1", "--vary", "gamma=0,1")
+    runs = listed(
+        command, "study.toml", "--seeds", "0", "--learning-rate", "1", "--vary", "gamma=0,1"
+    )
     assert [(run["gamma"], run["learning_rate"]) for run in runs.values()] == [(0, 1), (1, 1)]
 
 
@@ -87,7 +89,14 @@ def test_failures_stop_nothing_and_a_second_call_does_what_is_left(command):
     status, out, progress = command(*arguments, "--jobs", "2")
     runs = json.loads(out)["runs"]
     assert status == 1
-    assert [run["status"] for run in runs] == ["failed", "failed", "skipped", "failed", "failed", "trained"]
+    assert [run["status"] for run in runs] == [
+        "failed",
+        "failed",
+        "skipped",
+        "failed",
+        "failed",
+        "trained",
+    ]
     assert ("status 7" in runs[0]["error"], "no licence" in runs[1]["error"]) == (True, True)
     assert "[6/6]" in progress
     assert runs[5]["evaluation"]["mean"] == rb.read(runs[5]["path"]).evaluations.returns[-1]
@@ -106,4 +115,8 @@ def test_a_stopped_sweep_leaves_checkpoints_and_no_process():
     assert stopped.status == "interrupted"
     steps = stopped.state.step + 64
     (outcome,) = rb.sweep(algorithms="pg", envs="CartPole-v1", steps=steps, out="sweep", index=0)
-    assert (outcome.status, outcome.steps, rb.read(run).manifest["attempt"]) == ("trained", steps, 1)
+    assert (outcome.status, outcome.steps, rb.read(run).manifest["attempt"]) == (
+        "trained",
+        steps,
+        1,
+    )

@@ -1,6 +1,5 @@
 import functools
 import json
-import signal
 from pathlib import Path
 
 import gymnasium as gym

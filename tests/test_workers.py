@@ -13,7 +13,9 @@ TESTS = Path(__file__).parent
 @pytest.mark.parametrize("scene", ["private", "cluster"])
 def test_on_a_real_ray(scene, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(TESTS.parent / "examples"), prepend=os.pathsep)
-    done = loopback.run([sys.executable, TESTS / "on_ray.py", scene], capture_output=True, text=True)
+    done = loopback.run(
+        [sys.executable, TESTS / "on_ray.py", scene], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr[-6000:]
 
 

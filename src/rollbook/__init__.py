@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollbook.analysis.comparison import compare as compare
     from rollbook.doctor.diagnose import diagnose as diagnose
     from rollbook.envs.raw import raw_step as raw_step
     from rollbook.episodes.books import Books as Books
@@ -28,10 +29,10 @@ if TYPE_CHECKING:
     from rollbook.sinks.csv import MonitorSink as MonitorSink
     from rollbook.sinks.mlflow import MlflowSink as MlflowSink
     from rollbook.sinks.wandb import WandbSink as WandbSink
-    from rollbook.training.checkpoints import load_policy as load_policy
-    from rollbook.training.train import train as train
-    from rollbook.training.train import resume as resume
     from rollbook.sweeps.sweep import sweep as sweep
+    from rollbook.training.checkpoints import load_policy as load_policy
+    from rollbook.training.train import resume as resume
+    from rollbook.training.train import train as train
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,7 @@ _MODULES = {
     "Summary": "episodes.summary",
     "Tracker": "episodes.tracker",
     "collect": "rollouts.collect",
+    "compare": "analysis.comparison",
     "diagnose": "doctor.diagnose",
     "evaluate": "rollouts.evaluate",
     "import_run": "importing.importer",

@@ -17,7 +17,9 @@ ENV_HELP = (
 )
 
 
-def add_settings(parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS, *, defaults: bool = True) -> None:
+def add_settings(
+    parser: argparse.ArgumentParser, names: Iterable[str] = FIELDS, *, defaults: bool = True
+) -> None:
     """A flag that is not given stays out of the namespace, so presets and files can fill it."""
     for name in names:
         field, flag = FIELDS[name], "--" + name.replace("_", "-")

@@ -7,11 +7,20 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rollbook import __version__
-from rollbook.cli import doctor, evaluate, resume, show, sweep, train
+from rollbook.cli import compare, doctor, evaluate, importing, resume, show, sweep, train
 from rollbook.errors import InputError, RollbookError, unknown
 from rollbook.text import printable
 
-COMMANDS: dict[str, Any] = {"train": train, "resume": resume, "sweep": sweep, "eval": evaluate, "show": show, "doctor": doctor}
+COMMANDS: dict[str, Any] = {
+    "train": train,
+    "resume": resume,
+    "sweep": sweep,
+    "show": show,
+    "compare": compare,
+    "eval": evaluate,
+    "import": importing,
+    "doctor": doctor,
+}
 
 
 class Parser(argparse.ArgumentParser):

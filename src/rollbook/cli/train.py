@@ -1,9 +1,9 @@
 """Train an agent, and record every episode in a run folder."""
 
-from typing import Any
 import argparse
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json, print_rows
@@ -51,7 +51,11 @@ def report(result: Any, as_json: bool) -> None:
         )
         return
     done = result.resumed_at == result.steps
-    resumed = "it was done already; a larger --steps extends it" if done else f"at step {result.resumed_at or 0:,}"
+    resumed = (
+        "it was done already; a larger --steps extends it"
+        if done
+        else f"at step {result.resumed_at or 0:,}"
+    )
     print()
     print_rows(
         {

@@ -35,7 +35,9 @@ def is_ready(env: Any) -> bool:
     return hasattr(env, "step") and not isinstance(env, type) and not compiled_adapter(env)
 
 
-def open_envs(recipe: Recipe, num_envs: int | None, default_num_envs: int, *, for_training: bool = False) -> Envs:
+def open_envs(
+    recipe: Recipe, num_envs: int | None, default_num_envs: int, *, for_training: bool = False
+) -> Envs:
     """`num_envs` is a demand, which a ready env must meet. `default_num_envs` is only a wish.
 
     Training is seeded once, which lets some envs take a quicker way.

@@ -1,11 +1,11 @@
 """Observation normalisers that live in a user's wrappers."""
 
-from collections.abc import Sequence
-from rollbook.errors import InputError
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from rollbook.envs.layers import walk
+from rollbook.errors import InputError
 
 
 def normalisers_in(env: Any) -> list[Any]:

@@ -1,10 +1,10 @@
 """Naming users' code in a way that a run can remember: `package.module:name` or `file.py:Name`."""
 
-import re
 import ast
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 import zlib
 from collections.abc import Callable

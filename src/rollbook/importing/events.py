@@ -17,7 +17,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from rollbook.errors import InputError
 from rollbook.importing.log import LARGEST_STEP, Points, Text, counted
-from rollbook.sinks.tensorboard import _masked_checksums
+from rollbook.sinks.tensorboard import masked_checksums
 
 HEADER = struct.Struct("<Q4s")
 BATCH_BYTES = 1 << 20
@@ -97,7 +97,7 @@ def _intact_records(file: BinaryIO, path: Path, notes: list[str]) -> Iterator[li
             header = data[start:body]
             if (size := sizes.get(header)) is None:
                 size, checksum = HEADER.unpack(header)
-                if [checksum] != _masked_checksums([header[:8]]):
+                if [checksum] != masked_checksums([header[:8]]):
                     wanted = 0
                     break
                 sizes[header] = size
@@ -108,7 +108,7 @@ def _intact_records(file: BinaryIO, path: Path, notes: list[str]) -> Iterator[li
             records.append(data[body:stop])
             checksums.append(data[stop:start])
         data = data[start:]
-        if (computed := _masked_checksums(records)) != checksums:
+        if (computed := masked_checksums(records)) != checksums:
             intact = [a == b for a, b in zip(computed, checksums, strict=True)]
             records = list(itertools.compress(records, intact))
             damaged += intact.count(False)

@@ -1,7 +1,7 @@
 """Turning what a player plays into counted episodes and labelled batches."""
 
-from typing import Any
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 

@@ -9,9 +9,9 @@ from rollbook.envs.batching import check_shapes
 from rollbook.envs.protocol import Envs, HostEnvs, Start, Step
 from rollbook.envs.replaying import replay
 from rollbook.envs.serial import SerialEnvs
-from rollbook.rollouts.history import History
 from rollbook.episodes.devices import stack_to_host
 from rollbook.episodes.table import Array
+from rollbook.rollouts.history import History
 from rollbook.rollouts.policies import Actor
 from rollbook.trees import tree_leaves, tree_map
 

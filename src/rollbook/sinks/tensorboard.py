@@ -110,14 +110,14 @@ class TensorBoardSink(FileSink):
         lengths = list(map(len, records))
         for length in set(lengths) - self._headers.keys():
             packed = _LENGTH.pack(length)
-            self._headers[length] = packed + _masked_checksums([packed])[0]
+            self._headers[length] = packed + masked_checksums([packed])[0]
         headers = map(self._headers.__getitem__, lengths)
-        framed = zip(headers, records, _masked_checksums(records), strict=True)
+        framed = zip(headers, records, masked_checksums(records), strict=True)
         self._file.write(b"".join(itertools.chain.from_iterable(framed)))
         self._file.flush()
 
 
-def _masked_checksums(records: list[bytes]) -> list[bytes]:
+def masked_checksums(records: list[bytes]) -> list[bytes]:
     crc = np.fromiter(map(google_crc32c.value, records), np.uint32, len(records))
     masked = ((crc >> np.uint32(15)) | (crc << np.uint32(17))) + np.uint32(0xA282EAD8)
     checksums: list[bytes] = masked.astype("<u4").view("V4").tolist()

@@ -84,6 +84,9 @@ class _Slot:
                 return True
             tell(job, message)
         if (status := process.wait()) != 130 and not self._stopped:
-            tell(job, Outcome(str(job.path), "failed", error=f"its process ended with status {status}"))
+            tell(
+                job,
+                Outcome(str(job.path), "failed", error=f"its process ended with status {status}"),
+            )
         self._stopped |= status == 130  # Ctrl-C reaches it before it reaches the sweep.
         return False

@@ -95,7 +95,9 @@ def _seeds(seeds: Any) -> Sequence[int]:
     if isinstance(seeds, int | str) and str(seeds).isdecimal():
         seeds = [f"0-{max(0, int(seeds) - 1)}"]
     found: list[int] = []
-    for item in _listed("seeds", seeds.replace(",", " ").split() if isinstance(seeds, str) else seeds):
+    for item in _listed(
+        "seeds", seeds.replace(",", " ").split() if isinstance(seeds, str) else seeds
+    ):
         match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", str(item))
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not 0 < len(span) <= MAX_RUNS - len(found):

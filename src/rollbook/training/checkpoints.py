@@ -1,10 +1,10 @@
 """Checkpoints: safetensors files of arrays, described in JSON. Nothing is pickled."""
 
+import json
 import math
 import zlib
-from contextlib import contextmanager
-import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 

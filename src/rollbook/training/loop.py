@@ -169,7 +169,9 @@ class Loop:
         if settings.batch_mode == "truncate_episodes":
             rows = min(settings.rollout_steps, self._rows_left())
             return collector.collect(actor, rows, settings.rollout_steps)
-        if self.at.iterations:  # Envs that cannot be paused have run on past their last counted row.
+        if (
+            self.at.iterations
+        ):  # Envs that cannot be paused have run on past their last counted row.
             collector.reset(actor, int(self.rng.integers(MAX_SEED)))
         rows = settings.rollout_steps - 1
         blocks = [collector.collect(actor, rows)] if rows else []

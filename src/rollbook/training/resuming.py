@@ -1,6 +1,5 @@
 """Finding where a stored run left off."""
 
-from rollbook.settings import PER_ATTEMPT
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 from rollbook.errors import InputError, NoRunError
 from rollbook.runs.folder import RunFolder
 from rollbook.runs.manifest import jsonable
+from rollbook.settings import PER_ATTEMPT
 from rollbook.training import checkpoints, snapshots
 
 FREE = {*PER_ATTEMPT, "out", "resume", "env_kwargs"}  # `env_literals` stands for the last.

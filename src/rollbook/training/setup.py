@@ -1,6 +1,5 @@
 """Making and checking the parts of a training run. Nothing here writes to the disk."""
 
-from rollbook.envs.normalisers import refuse_normalisers
 import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -11,6 +10,7 @@ import numpy as np
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.algorithms.learner import Learner
 from rollbook.envs.making import is_ready, open_envs
+from rollbook.envs.normalisers import refuse_normalisers
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.envs.recipe import Recipe, check_arguments
 from rollbook.episodes.tracker import Tracker
@@ -91,7 +91,9 @@ def with_first_weights(learner: Learner, state: Any, settings: Settings, envs: E
     return learner.with_weights(state, checkpoint.learner_state(state))
 
 
-def rehearsal(envs: Envs, settings: Settings, rng: np.random.Generator) -> Callable[[Policy], Batch]:
+def rehearsal(
+    envs: Envs, settings: Settings, rng: np.random.Generator
+) -> Callable[[Policy], Batch]:
     """Collects outside the run: another policy's episodes are not this one's."""
     collector: Collector | None = None
 

@@ -44,7 +44,14 @@ def read(path: Path) -> Snapshot:
                 raise ValueError(f"{member} fails its checksum")
         members = np.load(path, allow_pickle=False)
         return Snapshot(_restored(json.loads(members["data.json"]), members), members)
-    except (OSError, EOFError, ValueError, KeyError, NotImplementedError, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        KeyError,
+        NotImplementedError,
+        zipfile.BadZipFile,
+    ) as error:
         raise InputError(f"{path} is damaged: {error}") from None
 
 

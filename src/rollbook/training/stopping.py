@@ -1,10 +1,10 @@
 """Letting Ctrl-C and SIGTERM stop training between iterations, where it can be resumed exactly."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 import signal
 import sys
 import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 

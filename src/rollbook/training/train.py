@@ -28,6 +28,7 @@ from rollbook.settings import Settings
 from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.terminal import TerminalSink
 from rollbook.training import checkpoints, checks, setup
+from rollbook.training.caching import keep_compiled_programs
 from rollbook.training.configure import checked_settings, configure
 from rollbook.training.loop import Callback, Loop, Position
 from rollbook.training.remembering import by_name, recipe_of, stored_config, stored_settings
@@ -74,7 +75,9 @@ def train(
     algorithm = Algorithm.of(algorithm)
     given = checked_settings(config, keywords, algorithm.name)
     settings = configure(algorithm, env, given)
-    out = settings.out or (_usual_folder(algorithm, env, settings.seed) if settings.resume else None)
+    out = settings.out or (
+        _usual_folder(algorithm, env, settings.seed) if settings.resume else None
+    )
     if not (settings.resume and RunFolder(out or "").manifest.exists()):
         if out:
             RunFolder(out).check_unused()
@@ -100,7 +103,9 @@ def resume(run: PathLike, *, callback: Callback | None = None, **keywords: Any) 
     stored = RunFolder(run).read_manifest()["config"]
     if "env_literals" not in stored:
         raise InputError(f"{run} was not trained by Rollbook; reopen it with Run(resume=...)")
-    algorithm, env, eval_env = (by_name(stored.get(key)) for key in ("algorithm", "env", "eval_env"))
+    algorithm, env, eval_env = (
+        by_name(stored.get(key)) for key in ("algorithm", "env", "eval_env")
+    )
     keywords |= {"out": run, "resume": "auto", "callback": callback, "eval_env": eval_env}
     return train(algorithm, env, **keywords)
 
@@ -119,6 +124,7 @@ def _attempt(
     last = last_good(RunFolder(out)) if out and steps_before else None
     at = _position(last, settings, steps_before)
 
+    keep_compiled_programs()
     with ExitStack() as stack:
         maker = setup.EnvMaker(settings, stack)
         envs = maker.for_training(recipe)
@@ -137,9 +143,16 @@ def _attempt(
         if evaluator and evaluator.envs is not envs:
             checks.check_evaluation_envs(envs, evaluator.envs, actor)
 
-        player, seed, offline = player_for(envs, actor), first_seed(settings.seed, TRAINING_STREAM), None
+        player, seed, offline = (
+            player_for(envs, actor),
+            first_seed(settings.seed, TRAINING_STREAM),
+            None,
+        )
         if last:
-            state, saved = _restored(learner, state, last, learn_rng), last.snapshot.data["collector"]
+            state, saved = (
+                _restored(learner, state, last, learn_rng),
+                last.snapshot.data["collector"],
+            )
             play_rng.bit_generator.state = saved["rng"]
             cut, partial = player.restore(actor, saved["player"], first_seed(seed, at.step))
         else:
@@ -156,13 +169,20 @@ def _attempt(
             stored_config(algorithm.name, env, settings, eval_env),
             resume=last.snapshot.data["run"] if last else "restart" if steps_before else False,
             tensorboard=settings.tensorboard,
-            sinks=[*sinks, *[TerminalSink(f"{label} on {name}", settings.steps)] * settings.progress],
+            sinks=[
+                *sinks,
+                *[TerminalSink(f"{label} on {name}", settings.steps)] * settings.progress,
+            ],
         )
         # Some faults of an env show only at its first step.
-        stack.callback(lambda: None if run.step or steps_before or offline else run.folder.discard())
+        stack.callback(
+            lambda: None if run.step or steps_before or offline else run.folder.discard()
+        )
         with run:
             columns = keyed_by_name(recipe.columns)
-            tracker = run.tracker(envs.num_envs, "same_step", columns, envs.reward, continues=bool(last))
+            tracker = run.tracker(
+                envs.num_envs, "same_step", columns, envs.reward, continues=bool(last)
+            )
             collector = Collector(player, tracker, play_rng)
             collector.note_start(partial, cut)
             parts = learner, state, collector, evaluator, run, learn_rng, callback, stop_request
@@ -208,7 +228,9 @@ def _last_evaluation(path: Path) -> Episodes | None:
 
 
 def _usual_folder(algorithm: Algorithm, env: Any, seed: int) -> Path:
-    words = re.findall(r"\w+", f"{without_folders(algorithm.name)} {without_folders(remembered(env))}")
+    words = re.findall(
+        r"\w+", f"{without_folders(algorithm.name)} {without_folders(remembered(env))}"
+    )
     return Path("runs", f"{'-'.join(words)[:100]}-seed{seed}")
 
 

@@ -23,7 +23,9 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
     """Gives the `ray` module. A Ray that the program has joined already is used as it is."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         if address:
-            raise InputError("ray_address cannot take effect: this program has already joined a Ray")
+            raise InputError(
+                "ray_address cannot take effect: this program has already joined a Ray"
+            )
         yield sys.modules["ray"]
         return
     with ExitStack() as stack:

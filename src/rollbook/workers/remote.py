@@ -62,7 +62,9 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         def joined(*blocks: Array) -> Array:
             # A slice whose episodes are all over stops early.
             widths = ([(0, rows - len(a))] + [(0, 0)] * (a.ndim - 1) for a in blocks)
-            whole = (a if len(a) == rows else np.pad(a, w) for a, w in zip(blocks, widths, strict=True))
+            whole = (
+                a if len(a) == rows else np.pad(a, w) for a, w in zip(blocks, widths, strict=True)
+            )
             return np.concatenate(list(whole), axis=1)
 
         memory = tree_map(lambda *each: np.concatenate(each), *(trace.memory for trace in traces))

@@ -1,0 +1,28 @@
+"""Keeping compiled programs between runs, in JAX's own cache."""
+
+import os
+import platform
+import zlib
+from contextlib import suppress
+
+import numpy as np
+import platformdirs
+
+from rollbook.errors import require
+
+MIN_SECONDS = 0.02  # Quicker programs are compiled again.
+
+
+def keep_compiled_programs() -> None:
+    """Unless the user has a cache, or has set JAX_ENABLE_COMPILATION_CACHE=false."""
+    config = require("jax", "train").config
+    if config.jax_compilation_cache_dir or not config.jax_enable_compilation_cache:
+        return
+    # A cluster's nodes share a home folder, but not always an instruction set.
+    cpu = repr((platform.machine(), np.show_config("dicts").get("SIMD Extensions")))
+    folder = platformdirs.user_cache_path("rollbook") / f"jax-{zlib.crc32(cpu.encode()):08x}"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK):
+        config.update("jax_compilation_cache_dir", str(folder))
+        config.update("jax_persistent_cache_min_compile_time_secs", MIN_SECONDS)

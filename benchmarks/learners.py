@@ -15,7 +15,7 @@ ON_POLICY = ("ppo", "pg", "trpo")
 
 
 class Work(SimpleNamespace):
-    """`algorithm`, `env` and `iterations`, then Rollbook's settings, which the peers are given too."""
+    """`algorithm`, `env` and `iterations`, then Rollbook's settings, which peers get too."""
 
     @property
     def batch(self):

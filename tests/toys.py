@@ -147,7 +147,7 @@ class ScaleReward(gym.RewardWrapper):
 
 
 class Constant(gym.Env):
-    """One step that pays 1 and shows nothing. Its value is 1, or 1 / (1 - gamma) if it times out."""
+    """One blank step that pays 1. Its value is 1, or 1 / (1 - gamma) if it times out."""
 
     observation_space = spaces.Box(-1, 1, (1,), np.float32)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollbook.episodes.table import Array
-from rollbook.replay.buffer import Replay, Side, Storage
+from rollbook.replay.buffer import Replay, Side
 from rollbook.trees import tree_map
 
 PIECE_BYTES = 1 << 26
@@ -51,7 +51,7 @@ def restore(replay: Replay, about: Mapping[str, Any], pieces: Mapping[str, Array
                 ring[places] = pieces[name]
             else:
                 on_device[number] = _write(on_device[number], places, pieces[name])
-    replay.storage = Storage(*structure.unflatten(on_device))
+    replay.storage = jax.tree.unflatten(structure, on_device)
 
 
 def _rings(replay: Replay) -> list[Any]:

@@ -39,11 +39,14 @@ class CompiledPlayer(Player):
         arrays = (saved or {}).get("carry", ())
         if len(arrays) != len(fresh):
             return cut, None
-        self._carry = structure.unflatten(
-            jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
-            if _is_key(like)
-            else array
-            for array, like in zip(arrays, fresh, strict=True)
+        self._carry = jax.tree.unflatten(
+            structure,
+            [
+                jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+                if _is_key(like)
+                else array
+                for array, like in zip(arrays, fresh, strict=True)
+            ],
         )
         return ~cut, None
 

@@ -85,6 +85,8 @@ class HostPlayer(Player):
     def __init__(self, envs: HostEnvs):
         self._envs, self.num_envs = envs, envs.num_envs
         self.finishing_rows = 32 if envs.on_device else 256
+        self._state: Any = None
+        self._history: History | None = None
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
         start = self._envs.reset(seed, seed_each_episode=seed_each_episode)

@@ -66,13 +66,5 @@ def guard() -> Callable[[], None]:
     return release
 
 
-def exit_on_sigterm() -> Callable[[], Any]:
-    """Let SIGTERM unwind the program, unless it has a handler. Returns the undoing."""
-    if not _in_main_thread() or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        return lambda: None
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    return lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from rollbook.sweeps.job import Outcome, run_job
 from rollbook.sweeps.local import Tell
@@ -15,7 +16,8 @@ RETRIES = 3  # After a lost worker or node. The run then resumes from its checkp
 def run_on_ray(jobs: list[Job], width: int, tell: Tell, address: str, out: Path) -> None:
     with connected(address, 0) as ray, tempfile.NamedTemporaryFile(dir=out, prefix=".") as mark:
         task = ray.remote(num_cpus=1, max_retries=RETRIES)(_run_there)
-        waiting, running = jobs[::-1], {}
+        waiting = jobs[::-1]
+        running: dict[Any, Job] = {}
         while waiting or running:
             while waiting and len(running) < width:
                 job = waiting.pop()

@@ -36,7 +36,7 @@ def plan(
     vary: Mapping[str, Any],
     fixed: Mapping[str, Any],
 ) -> list[Job]:
-    """An algorithm gets only the settings that it reads. A run's name does not depend on the rest."""
+    """An algorithm gets only the settings that it reads. Adding runs renames no others."""
     names = [Algorithm.of(_named(each)).name for each in _listed("algorithms", algorithms)]
     places = [_named(each) for each in _listed("envs", envs)]
     fixed = checked_settings(None, fixed)
@@ -49,7 +49,7 @@ def plan(
     if (count := math.prod(map(len, [names, places, numbers, *grid.values()]))) > MAX_RUNS:
         raise InputError(f"the sweep has {count:,} runs; the limit is {MAX_RUNS:,}")
 
-    jobs = {}
+    jobs: dict[str, Job] = {}
     # Seeds vary slowest, so a sweep that is part-way done has tried everything.
     for seed, algorithm, env in itertools.product(numbers, names, places):
         own = {name: values for name, values in grid.items() if applies(name, algorithm)}
@@ -77,7 +77,7 @@ def _check_settings(
         raise InputError("give seed or seeds, not both")
 
 
-def _listed(name: str, values: Any) -> Sequence[Any]:
+def _listed(name: str, values: Any) -> Any:
     values = values if isinstance(values, list | tuple | range) else [values]
     if not values or values == [None]:
         raise InputError(f"a sweep needs at least one value of {name}")
@@ -102,7 +102,7 @@ def _seeds(seeds: Any) -> Sequence[int]:
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not 0 < len(span) <= MAX_RUNS - len(found):
             raise InputError(
-                f"seeds is a count, or seeds and ranges such as 0-4, up to {MAX_RUNS:,}; not {item!r}"
+                f"seeds is a count, or seeds and ranges like 0-4, up to {MAX_RUNS:,}; not {item!r}"
             )
         found += span
     return found

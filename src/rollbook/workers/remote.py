@@ -69,7 +69,9 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
 
         memory = tree_map(lambda *each: np.concatenate(each), *(trace.memory for trace in traces))
         moves = tree_map(joined, *(trace[:4] for trace in traces))
-        return Trace(*moves, memory=memory, restarted=restarted if restarted.any() else None)
+        return Trace(*moves)._replace(
+            memory=memory, restarted=restarted if restarted.any() else None
+        )
 
     def saved(self) -> Any:
         # A new worker has no episodes to save. It is left to `play` to find that it is new.
@@ -101,7 +103,7 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         return handle.reset.remote(self._key, actor, seed, envs.start, self._each_episode)
 
     def _gather(self, call: Any) -> list[Any]:
-        """`call` gets a worker's handle, its slice, and whether its envs have only now been made."""
+        """`call` gets a worker's handle, its slice, and whether its envs are newly made."""
 
         def with_envs(number: int, handle: Any) -> list[Any]:
             envs, generation = self._slices[number], self._pool.generations[number]

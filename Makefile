@@ -2,7 +2,7 @@
 PYTHON ?= python3
 LATEST := .venvs/latest/bin
 
-.PHONY: demo test lint bench clean system-packages
+.PHONY: demo test lint bench scores clean system-packages
 .PRECIOUS: .venvs/%/ready
 
 demo: .venvs/demo/ready
@@ -18,6 +18,9 @@ lint: .venvs/latest/ready
 
 bench: .venvs/latest/peers .venvs/pinned/ready
 	$(LATEST)/python -m benchmarks $(ROWS)
+
+scores: .venvs/latest/ready
+	$(LATEST)/python -m scores $(ROWS)
 
 # EnvPool needs Qt 5 for Procgen and EGL for pixels. Ray's tests need `ip` for their namespace.
 system-packages:

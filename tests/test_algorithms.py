@@ -54,13 +54,13 @@ def learned_value(result):
 @pytest.mark.parametrize(("algorithm", "continuous"), [*CASES, ("sac-ae", True)])
 def test_values_reach_the_discounted_sum_only_under_a_time_limit(algorithm, continuous):
     settings = {"gamma": 0.8, "normalise_reward": False, "alpha": 1e-9, "target_entropy": -9}
+    settings |= {"batch_size": 2, "train_every": 2, "learning_rate": 0.03, "tau": 0.5}
     wrappers = [Blank] if algorithm == "sac-ae" else []
     for ending, value in (("truncated", 5), ("terminated", 1)):
         make = partial(Constant, ending, continuous)
         envs = vector([lambda make=make: Blank(make()) if wrappers else make()] * 8, "next_step")
         teacher = {"teacher": train("ppo", make, steps=8).path} if algorithm == "qdagger" else {}
-        steps, batch_size = (3200, 2) if wrappers else (6400, 32)
-        result = train(algorithm, envs, steps=steps, batch_size=batch_size, **settings, **teacher)
+        result = train(algorithm, envs, steps=1600 if wrappers else 6400, **settings, **teacher)
         assert learned_value(result) == pytest.approx(value, rel=0.03)
 
 
@@ -122,7 +122,7 @@ def test_an_lstm_remembers_what_an_mlp_cannot_and_can_teach():
 def test_a_tiny_pixel_task_is_solved(algorithm, network, side):
     env = partial(PixelCue, side, continuous=algorithm == "sac-ae")
     settings = {"learning_rate": 1e-3, "network": network, "batch_size": 16, "anneal": False}
-    result = train(algorithm, env, steps=1024, **settings)
+    result = train(algorithm, env, steps=1024, learning_starts=256, policy_delay=1, **settings)
     assert score(result, env) == 1
     if algorithm == "sac-ae":
         errors = result.run.scalars["losses/reconstruction_loss"].values

@@ -11,6 +11,7 @@ from toys import needs
 import rollbook as rb
 
 ROOT = Path(__file__).parent.parent
+TRAINING_PAGES = "training", "networks", "resuming"
 PAGES = [
     pytest.param("README.md", marks=needs("jax")),
     "docs/counting.md",
@@ -18,7 +19,7 @@ PAGES = [
     "docs/rollouts.md",
     "docs/importing.md",
     "docs/analysis.md",
-    pytest.param("docs/training.md", marks=needs("jax")),
+    *(pytest.param(f"docs/{page}.md", marks=needs("jax")) for page in TRAINING_PAGES),
 ]
 
 
@@ -33,7 +34,7 @@ def test_the_python_in_the_docs_runs(page):
 
 
 def test_the_settings_page_is_current():
-    from rollbook.training.configure import configure
+    from rollbook.training.configure import checked_settings
 
     page = (ROOT / "docs/training.md").read_text()
     for field in dataclasses.fields(rb.Settings):
@@ -41,7 +42,12 @@ def test_the_settings_page_is_current():
         default = "" if value in (None, (), {}) else f"`{value}`"
         assert f"| `{field.name}` | {default} | {field.metadata['help']} |" in page
     Path("example.toml").write_text(blocks("docs/training.md", "toml")[0])
-    assert configure("ppo", None, "example.toml", {}).steps == 2_000_000
+    assert checked_settings("example.toml", {})["steps"] == 2_000_000
+
+
+def test_the_sweep_in_the_docs_is_planned(command):
+    Path("study.toml").write_text(blocks("docs/scaling.md", "toml")[0])
+    assert len(command("sweep", "study.toml", "--list")[1].splitlines()) == 2 * 2 * 2 * 5
 
 
 def test_links_lead_somewhere():

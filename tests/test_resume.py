@@ -67,7 +67,9 @@ def test_a_resumed_run_equals_one_that_never_stopped(algorithm, env, settings):
         settings = {"teacher": train("ppo", env, "teacher", lstm=4).path}
     train(algorithm, env, "calm", **settings)
     crash(algorithm, env, "run", **settings)
-    assert 64 <= rb.resume("run").resumed_at < 288
+    named = isinstance(env, str)
+    result = rb.resume("run") if named else train(algorithm, env, "run", resume="auto", **settings)
+    assert 64 <= result.resumed_at < 288
     assert_same_run("run", "calm")
 
 
@@ -123,6 +125,7 @@ def test_a_signal_in_the_middle_of_an_iteration_costs_nothing(number, error):
                 signal.raise_signal(getattr(signal, number))
             return super().step(action)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with pytest.raises(error):
         train("ppo", Interrupted, "run")
     assert (rb.read("run").status, checkpoints.load("run").about["step"]) == ("interrupted", 96)
@@ -146,7 +149,7 @@ def test_an_envs_own_error_leaves_the_weights_and_an_earlier_place_to_resume_fro
         with pytest.raises(Crash):
             train("ppo", Fragile, "run", resume="auto", eval_episodes=0, eval_every=0)
         assert checkpoints.load("run").about["step"] == 96
-    assert train("ppo", Fragile, "run", resume="auto").resumed_at == 64
+    assert rb.train("ppo", Fragile, out="run", resume="auto").resumed_at == 64
 
 
 @pytest.mark.parametrize(

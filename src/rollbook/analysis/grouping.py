@@ -1,5 +1,6 @@
 """Which runs are repeats of one another, and what to call them."""
 
+from rollbook.envs.references import without_folders
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -55,7 +56,7 @@ def env_names(runs: Sequence[Entry], group_by: Sequence[str]) -> dict[Entry, str
     named = list(dict.fromkeys(run.config["env"] for run in runs if run.config.get("env")))
     if "env" in group_by and len(named) > 1:
         return dict.fromkeys(runs, "all envs")
-    short = {env: re.sub(r".*[/\\](?=[^/\\]*\.py:)", "", env) for env in named}
+    short = {env: without_folders(env) for env in named}
     if len(set(short.values())) < len(named):
         short = {env: env for env in named}
     default = short[named[0]] if len(named) == 1 else UNNAMED_ENV

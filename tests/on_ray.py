@@ -11,6 +11,8 @@ import pytest
 from preempting import assert_same_run
 
 import rollbook as rb
+from rollbook.envs.protocol import first_seed
+from rollbook.training.loop import EVALUATION_STREAM
 
 assert os.environ[loopback.INSIDE]
 SMALL = {"progress": False, "num_envs": 4, "rollout_steps": 16, "hidden": 8, "steps": 320}
@@ -81,6 +83,7 @@ def _on(address):
     Path("code/mortal.py").write_text(ENV)
     env, settings = "code/mortal.py:Mortal", SMALL | {"env_kwargs": {"fuses": str(Path.cwd())}}
     off_policy = settings | {"learning_starts": 32, "batch_size": 8, "ray_address": address}
+    off_policy["eval_every"] = 0
 
     # Workers change nothing, in training or in evaluation, and a run can move to them.
     rb.train("ppo", env, out="here", lstm=4, **settings)
@@ -94,8 +97,9 @@ def _on(address):
     def hide(iteration):
         for path in Path("code").glob("*.py"):
             path.rename(path.with_suffix(".hidden"))
-        if iteration.number == 0:
-            Path("fuse37").touch()
+        # One death in the third rollout, and one in the evaluation at the end.
+        if fuse := {0: "fuse37", 3: "fuse5"}.get(iteration.number):
+            Path(fuse).touch()
         seen.append(iteration.rollout)
 
     seen = []
@@ -104,11 +108,14 @@ def _on(address):
             "dqn", env, workers=3, out="hurt", callback=hide, columns={"node": "last"}, **off_policy
         )
     data = result.run
-    assert (result.steps, data.books.balanced, Path("fuse37").exists()) == (320, True, False)
-    assert len(data.evaluations) == 10
+    assert (result.steps, data.books.balanced, list(Path().glob("fuse*"))) == (320, True, [])
+    calm = rb.evaluate(result.policy, "CartPole-v1", 5, seed=first_seed(0, EVALUATION_STREAM))
+    assert data.evaluations.lengths.tolist() == calm.lengths.tolist()
     assert len(set(data.episodes["node"])) >= 2
     cut = data.excluded.where(reason="cut")
-    assert 1 <= (cut.steps < 128).sum() == ((cut.steps >= 124) & (cut.steps < 128)).sum() <= 2
+    lost = cut.steps[cut.steps < 316]
+    assert len(lost) in (1, 2), cut
+    assert set(lost) <= {124, 125, 126, 127}, cut
     lengths = {}
     for rollout in seen:
         for episode in rollout.episode:

@@ -1,0 +1,42 @@
+"""Write a run's policy as an ONNX file, checked with onnxruntime."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from rollbook.cli.output import print_json, print_rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="RUN")
+    parser.add_argument("--out", metavar="FILE", help="Default: RUN/policy.onnx.")
+    parser.add_argument("--checkpoint", default="latest", metavar="latest|previous|best")
+    parser.add_argument(
+        "--action-mask", action="store_true", help="Add an input that marks the legal actions."
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rollbook.exporting.export import default_path, export
+    from rollbook.training import checkpoints
+
+    name = arguments.checkpoint
+    checkpoint = checkpoints.load(arguments.path, name)
+    out = arguments.out or default_path(arguments.path, name)
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        policy = checkpoint.trusted_policy()
+        made = export(policy, out, action_mask=arguments.action_mask)
+    name, step = checkpoint.path.stem, checkpoint.about["step"]
+    if arguments.json:
+        print_json({**vars(made), "path": str(made.path), "checkpoint": name, "step": step})
+        return
+    print_rows(
+        {
+            "policy": f"{name}, from step {step:,}: {policy.program.describe()}",
+            "inputs": ", ".join(map(" ".join, made.inputs.items())),
+            "outputs": ", ".join(map(" ".join, made.outputs.items())),
+            "checked": f"onnxruntime is within {made.difference:.2g} of the policy "
+            f"on {made.checked} random inputs",
+            "file": made.path,
+        }
+    )

@@ -1,0 +1,114 @@
+"""Writing a policy as an ONNX file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollbook import __version__
+from rollbook.errors import InputError, require
+from rollbook.exporting.interface import HEAD_INPUTS, Interface
+from rollbook.networks.policy import Policy
+from rollbook.runs.folder import PathLike
+from rollbook.runs.outputs import output_path, writing
+from rollbook.training.checkpoints import load_policy
+
+MAX_WEIGHTS = 500_000_000  # An ONNX file ends at 2 GiB.
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    inputs: dict[str, str]  # By name and in order, each as in "float32[batch, 4]".
+    outputs: dict[str, str]
+    checked: int  # On how many random inputs onnxruntime and the policy were compared.
+    difference: float  # The largest between their outputs.
+
+
+class _NativeLayers:
+    """`jax.numpy`, asking layers for XLA's own convolution and pooling, which ONNX has too."""
+
+    native_layers = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(require("jax.numpy", "onnx"), name)
+
+
+def export(
+    policy: Policy | PathLike,
+    out: PathLike | None = None,
+    *,
+    checkpoint: str | None = None,
+    action_mask: bool = False,
+    network: Any = None,
+) -> Exported:
+    """Write a policy, or a run's, as ONNX: raw observations in, and the best actions out.
+
+    Nothing is written unless onnxruntime agrees with the policy. `out` is by default policy.onnx in
+    the run. `action_mask` adds an input of legal actions; `network` is as for `load_policy`.
+    """
+    jax, _, _ = (require(name, "onnx") for name in ("jax", "onnx", "onnxruntime"))
+    if isinstance(policy, str | os.PathLike):
+        out = out or default_path(policy, checkpoint or "latest")
+        policy = load_policy(policy, checkpoint or "latest", network=network)
+    elif checkpoint is not None or network is not None:
+        raise InputError(
+            "checkpoint= and network= cannot take effect: the policy is already loaded"
+        )
+    _check(policy)
+    if out is None:
+        raise InputError("name the file to write, as in export(policy, 'policy.onnx')")
+    # A GPU multiplies with fewer bits, which would blur the comparison.
+    with jax.default_device(jax.devices("cpu")[0]):
+        return _write(Interface(policy, action_mask), output_path(out, ".onnx"))
+
+
+def default_path(source: PathLike, checkpoint: str) -> Path:
+    """Each checkpoint has a name of its own, so that exporting one never replaces another."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path.with_suffix(".onnx")
+    return path / ("policy.onnx" if checkpoint == "latest" else f"policy-{checkpoint}.onnx")
+
+
+def _check(policy: Any) -> None:
+    if not isinstance(policy, Policy):
+        raise InputError(
+            f"only a run or one of Rollbook's policies can be exported, not {type(policy).__name__}"
+        )
+    if not policy.deterministic:
+        raise InputError(
+            "an exported policy takes the best action, and this one samples; export "
+            "policy.with_mode(deterministic=True)"
+        )
+    if (size := policy.program.layout.size) > MAX_WEIGHTS:
+        raise InputError(f"the policy has {size:,} weights; ONNX's limit is {MAX_WEIGHTS:,}")
+    if not np.isfinite(np.asarray(policy.params.weights)[:size]).all():
+        raise InputError("the policy has weights that are NaN or infinite")
+
+
+def _write(interface: Interface, path: Path) -> Exported:
+    from rollbook.exporting.checking import BATCH_SIZES, largest_difference
+    from rollbook.exporting.graph import model_of
+    from rollbook.exporting.tracing import traced
+
+    examples = interface.examples(np.random.default_rng(0), 1)
+    results = interface(examples, np)
+    inputs, revealed = traced(lambda given: interface(given, _NativeLayers()), examples, results)
+    outputs = {name: port for name, port in revealed.items() if name != HEAD_INPUTS}
+    model = model_of(inputs, outputs)
+    model.producer_name, model.producer_version = "rollbook", __version__
+    data = model.SerializeToString()
+    difference = largest_difference(data, model_of(inputs, revealed).SerializeToString(), interface)
+    with writing(path) as file:
+        file.write(data)
+    return Exported(path, _types(inputs), _types(outputs), sum(BATCH_SIZES), difference)
+
+
+def _types(ports: Any) -> dict[str, str]:
+    return {
+        name: f"{like.dtype}[{', '.join(map(str, ('batch', *like.shape[1:])))}]"
+        for name, (_, like) in ports.items()
+    }

@@ -1,0 +1,102 @@
+"""A policy as one function from named arrays to named arrays, which is what its file computes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError
+from rollbook.networks.controls import Controls
+from rollbook.networks.encoder import Part
+from rollbook.networks.policy import Policy
+from rollbook.trees import tree_map
+
+HEAD_INPUTS = "head_inputs"  # The last layer's values. They are checked, but not shipped.
+
+
+@dataclass(frozen=True)
+class _Revealing:
+    """A head that returns what it was given too."""
+
+    head: Any
+
+    def sample(self, params: Any, outputs: Any, mask: Any, noise: Any, xp: Any) -> Any:
+        return self.head.sample(params, outputs, mask, noise, xp), outputs
+
+
+class Interface:
+    def __init__(self, policy: Policy, action_mask: bool):
+        self.network = network = policy.program
+        self.discrete = not isinstance(network.head, Controls)
+        if action_mask and not self.discrete:
+            raise InputError("action_mask cannot take effect: this policy's actions are continuous")
+        self._action_mask = action_mask
+        self._params = network.unpack(tree_map(np.asarray, policy.params))
+        self._parts = {".".join(map(str, ("obs", *p.path))): p for p in network.encoder.parts}
+        if len(self._parts) < len(network.encoder.parts):
+            raise InputError("two parts of the observation would have one name; rename a key")
+        self._mask_parts = [k for k, p in self._parts.items() if p.path[:1] == ("action_mask",)]
+
+    def __call__(self, inputs: Mapping[str, Any], xp: Any, noise: Any = None) -> dict[str, Any]:
+        """With no `noise`, the best actions."""
+        head = self.network.head
+        (actions, head_inputs), state = replace(self.network, head=_Revealing(head)).sample(
+            self._params,
+            self._observation(inputs),
+            inputs.get("state"),
+            inputs.get("starts"),
+            self._mask(inputs, xp),
+            np.zeros((1, head.noise_size), np.float32) if noise is None else noise,
+            xp,
+        )
+        memory = {} if state is None else {"next_state": state}
+        return {"actions": head.to_env(actions, xp), **memory, HEAD_INPUTS: head_inputs}
+
+    def examples(self, rng: np.random.Generator, count: int) -> dict[str, Array]:
+        """A random batch of inputs, in the types that the file takes."""
+        inputs, start = {}, 0
+        for name, part in self._parts.items():
+            inputs[name] = self._example(part, start, rng, count).reshape(count, *part.shape)
+            start += 0 if part.channels else part.size
+        for name in self._mask_parts:
+            inputs[name] = (rng.random(inputs[name].shape) < 0.7).astype(inputs[name].dtype)
+        if width := self.network.torso.memory:
+            inputs["state"] = rng.uniform(-1, 1, (count, 2 * width)).astype(np.float32)
+            inputs["starts"] = rng.random(count) < 0.3
+        if self._action_mask:
+            inputs["action_mask"] = rng.random((count, self.network.head.size)) < 0.7
+        return inputs
+
+    def _example(self, part: Part, start: int, rng: np.random.Generator, count: int) -> Array:
+        if part.choices:
+            first, sizes = np.array(part.choices, np.int64).T
+            return np.asarray(rng.integers(first, first + sizes, (count, len(sizes))))
+        shape = count, part.size
+        if part.channels or part.scale != 1:
+            values = rng.random(shape) / part.scale
+        else:
+            # Around what training saw, with tails that reach the normaliser's clipping.
+            values, own = rng.standard_t(2, shape), slice(start, start + part.size)
+            if "obs_mean" in self._params:
+                values = values / self._params["obs_scale"][own] + self._params["obs_mean"][own]
+        if part.in_bytes:
+            return np.asarray(values.round().clip(0, 255), np.uint8)
+        return values.astype(np.float32)
+
+    def _observation(self, inputs: Mapping[str, Any]) -> Any:
+        """A Tuple is indexed as a dict is."""
+        root: dict[Any, Any] = {}
+        for name, part in self._parts.items():
+            *outer, last = None, *part.path
+            holder = root
+            for key in outer:
+                holder = holder.setdefault(key, {})
+            holder[last] = inputs[name]
+        return root[None]
+
+    def _mask(self, inputs: Mapping[str, Any], xp: Any) -> Any:
+        if self._action_mask or not (self._mask_parts and self.discrete):
+            return inputs.get("action_mask")
+        return xp.concatenate([inputs[name] != 0 for name in self._mask_parts], axis=1)

@@ -1,0 +1,1 @@
+"""Videos of the very episodes that an evaluation scores."""

@@ -1,0 +1,94 @@
+"""Evaluating a policy on camera."""
+
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from rollbook.envs.making import open_envs
+from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs
+from rollbook.episodes.columns import ColumnSpecs
+from rollbook.episodes.table import Episodes
+from rollbook.errors import InputError, require
+from rollbook.filming.choosing import drawing, headless
+from rollbook.filming.filmed import Filmed
+from rollbook.filming.reels import Reels
+from rollbook.rollouts.arguments import check_counts, recipe_for
+from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator, evaluate
+from rollbook.rollouts.policies import as_actor
+from rollbook.runs.folder import PathLike
+from rollbook.runs.outputs import output_path, writing
+from rollbook.settings import STEP_CAP
+
+FPS_RANGE = 0.01, 1000
+
+
+def record_video(
+    policy: Any,
+    env: Any,
+    file: PathLike,
+    episodes: int = 1,
+    *,
+    video_episodes: int | None = None,
+    video_fps: float | None = None,
+    num_envs: int | None = None,
+    seed: int = 0,
+    deterministic: bool | None = None,
+    columns: ColumnSpecs | None = None,
+    step_cap: int = STEP_CAP,
+    **env_options: Any,
+) -> Episodes:
+    """`evaluate`, which also writes the episodes to an .mp4 or a .gif, one after another.
+
+    `video_episodes` films only the first so many. `video_fps` replaces the env's own rate.
+    """
+    counts = {"episodes": episodes, "video_episodes": video_episodes, "num_envs": num_envs}
+    check_counts(seed, **counts, step_cap=step_cap)
+    _check_video(episodes, video_episodes, video_fps)
+    path = output_path(file, ".mp4", ".gif")
+    require("av", "video")
+    from rollbook.filming.encoding import WRITERS
+
+    with headless(), closing(Reels(path)) as reels:
+        recipe = drawing(recipe_for(env, columns, env_options))
+        with (
+            closing(open_envs(recipe, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs,
+            closing(Filmed(_hosted(envs), recipe, reels, video_episodes or episodes)) as filmed,
+        ):
+            actor = as_actor(policy, deterministic)
+            played = Evaluator(filmed, recipe.columns, step_cap)(actor, episodes, seed)
+        assert filmed.camera
+        with writing(path) as output:
+            WRITERS[path.suffix.lower()](reels, output.name, float(video_fps or filmed.camera.fps))
+    return played
+
+
+def evaluation(
+    video: PathLike | None, video_episodes: int | None, video_fps: float | None
+) -> Callable[..., Episodes]:
+    """`evaluate`, or the same with its first episode filmed."""
+    if video is not None:
+        count = 1 if video_episodes is None else video_episodes
+        return partial(record_video, file=video, video_episodes=count, video_fps=video_fps)
+    if video_episodes is not None or video_fps is not None:
+        raise InputError("--video-episodes and --video-fps cannot take effect without --video FILE")
+    return evaluate
+
+
+def _check_video(episodes: int, filmed: int | None, fps: Any) -> None:
+    if filmed is not None and filmed > episodes:
+        raise InputError(f"video_episodes={filmed} cannot take effect: episodes={episodes}")
+    low, high = FPS_RANGE
+    if fps is not None and not (isinstance(fps, Real) and low <= float(fps) <= high):
+        raise InputError(f"video_fps must be a number from {low} to {high}, not {fps!r}")
+
+
+def _hosted(envs: Envs) -> HostEnvs:
+    if isinstance(envs, CompiledEnvs):
+        from rollbook.filming.compiled import InspectedEnvs
+
+        return InspectedEnvs(envs)
+    if not isinstance(envs, HostEnvs) or envs.on_device:
+        raise InputError("multi-agent envs and GPU simulators cannot be recorded")
+    return envs

@@ -207,6 +207,11 @@ def test_actions_are_scaled_and_clipped_to_the_envs_bounds():
     assert run(obs=np.float32([[10], [11], [14], [0]]))[0].tolist() == [[4], [6], [8], [0]]
 
 
+def test_rounding_that_wide_bounds_magnify_does_not_fail_the_check():
+    policy = policy_for(VECTOR, spaces.Box(-1e6, 1e6, (1,)), Deterministic)
+    assert rb.export(policy, "policy.onnx").difference < 10
+
+
 def test_exact_ties_do_not_fail_the_check():
     policy = policy_for(VECTOR, CHOICE, Distributional)
     level = replace(policy, params=policy.params._replace(weights=policy.params.weights * 1e-7))

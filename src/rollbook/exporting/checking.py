@@ -18,7 +18,7 @@ def largest_difference(file: bytes, revealing: bytes, interface: Interface) -> f
 
     That layer is compared because a wrong network can still choose the right discrete actions.
     """
-    rng, largest = np.random.default_rng(0), 0.0
+    rng, head, largest = np.random.default_rng(0), interface.network.head, 0.0
     batches = [interface.examples(rng, count) for count in BATCH_SIZES]
     runs = zip(batches, _run(file, batches), _run(revealing, batches), strict=True)
     for inputs, shipped, revealed in runs:
@@ -26,14 +26,18 @@ def largest_difference(file: bytes, revealing: bytes, interface: Interface) -> f
         scale = _scale(wanted[HEAD_INPUTS])
         if interface.discrete:
             # Rounding may break a tie either way, so the file's choices get a tiny head start.
-            favour = TOLERANCE * scale * _one_hot(found["actions"], interface.network.head)
+            favour = TOLERANCE * scale * _one_hot(found["actions"], head)
             wanted = interface(inputs, np, favour)
         for name, array in wanted.items():
             if found[name].shape != array.shape:
                 raise _refusal(f"{name} has shape {found[name].shape}, not {array.shape}")
             difference = float(np.abs(found[name] - np.asarray(array, float)).max())
             allowed = TOLERANCE * max(scale, _scale(array))
-            if not difference <= (0 if name == "actions" and interface.discrete else allowed):
+            if name == "actions":
+                allowed = (
+                    0 if interface.discrete else max(allowed, TOLERANCE * scale * _reach(head))
+                )
+            if not difference <= allowed:
                 raise _refusal(f"{name} is off by {difference:.3g}")
             largest = largest if name == HEAD_INPUTS else max(largest, difference)
     return largest
@@ -58,6 +62,12 @@ def _one_hot(actions: Array, head: Any) -> Array:
     columns = zip(actions.reshape(len(actions), -1).T, starts, sizes, strict=True)
     hot = [column[:, None] == np.arange(start, start + size) for column, start, size in columns]
     return np.concatenate(hot, axis=1, dtype=np.float32)
+
+
+def _reach(head: Any) -> float:
+    """By how much the scaling of actions magnifies rounding."""
+    ones = np.ones(head.shape, np.float32)
+    return _scale(head.to_env(ones, np) - head.to_env(0 * ones, np))
 
 
 def _scale(array: Any) -> float:

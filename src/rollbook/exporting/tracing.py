@@ -52,7 +52,9 @@ def _converted(x: Node, source: Any, target: Any) -> Node:
     return x if source == target else cast(x, target)
 
 
-def _translated(program: Any, operands: Sequence[Node], batch: Node) -> list[Node]:
+def _translated(
+    program: Any, operands: Sequence[Node], batch: Node, callers: tuple[Any, ...] = ()
+) -> list[Node]:
     jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
     nodes: dict[Any, Node] = dict(zip(jaxpr.invars, operands, strict=True))
     for variable, value in zip(jaxpr.constvars, constants, strict=True):
@@ -63,15 +65,17 @@ def _translated(program: Any, operands: Sequence[Node], batch: Node) -> list[Nod
         return constant(atom.val, dtype) if isinstance(atom, Literal) else nodes[atom]
 
     for equation in jaxpr.eqns:
-        results = _results(equation, [read(each) for each in equation.invars], batch)
+        results = _results(equation, [read(each) for each in equation.invars], batch, callers)
         nodes.update(zip(equation.outvars, results, strict=True))
     return [read(each) for each in jaxpr.outvars]
 
 
-def _results(equation: Any, operands: list[Node], batch: Node) -> list[Node]:
+def _results(
+    equation: Any, operands: list[Node], batch: Node, callers: tuple[Any, ...]
+) -> list[Node]:
     name, params = equation.primitive.name, equation.params
     if name in CALLS:
-        return _translated(params[CALLS[name]], operands, batch)
+        return _translated(params[CALLS[name]], operands, batch, (equation, *callers))
     given, made = ([each.aval for each in side] for side in (equation.invars, equation.outvars))
     if not made:  # Such as a debugging print.
         return []
@@ -87,7 +91,8 @@ def _results(equation: Any, operands: list[Node], batch: Node) -> list[Node]:
         results = RULES[name](Call(params, given, made[0], batch), *operands)
     except UnsupportedError as error:
         use = f"{name} {error}".strip()
-        place = source_info_util.summarize(equation.source_info)
+        places = (source_info_util.summarize(each.source_info) for each in (equation, *callers))
+        place = next(filter(None, places), None)  # JAX's own functions have none.
         raise InputError(
             f"the network uses JAX's {use}, which cannot be exported to ONNX"
             + (f"; it is called at {place}" if place else "")

@@ -17,6 +17,7 @@ PAGES = [
     "docs/runs.md",
     "docs/rollouts.md",
     pytest.param("docs/training.md", marks=needs("jax")),
+    pytest.param("docs/exporting.md", marks=needs("jax", "onnxruntime", "av", "pygame")),
 ]
 
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from rollbook.errors import InputError as InputError
     from rollbook.errors import NonFiniteError as NonFiniteError
     from rollbook.errors import RollbookError as RollbookError
+    from rollbook.exporting.export import export as export
+    from rollbook.filming.video import record_video as record_video
     from rollbook.networks.policy import Policy as Policy
     from rollbook.rollouts.batch import Rollout as Rollout
     from rollbook.rollouts.collect import collect as collect
@@ -48,6 +50,8 @@ _MODULES = {
     "collect": "rollouts.collect",
     "diagnose": "doctor.diagnose",
     "evaluate": "rollouts.evaluate",
+    "export": "exporting.export",
+    "record_video": "filming.video",
     "load_policy": "training.checkpoints",
     "read": "runs.reading",
     "raw_step": "envs.raw",

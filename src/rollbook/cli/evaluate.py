@@ -17,12 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", dest="first_seed", type=int, default=0, metavar="N")
     parser.add_argument("--num-envs", dest="width", type=int, metavar="N", help="Default: 16.")
     parser.add_argument("--env", help=f"In place of the run's env and its options. {ENV_HELP}")
+    parser.add_argument("--video", metavar="FILE", help="Record to an .mp4 or a .gif.")
+    parser.add_argument("--video-episodes", type=int, metavar="N", help="Default: the first.")
+    parser.add_argument("--video-fps", type=float, metavar="N", help="Default: the env's own.")
     add_settings(parser, (*ENV_SETTINGS, "columns", "step_cap"))
 
 
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.envs.recipe import Recipe
-    from rollbook.rollouts.evaluate import evaluate
+    from rollbook.filming.video import evaluation
     from rollbook.runs.folder import RunFolder
     from rollbook.training import checkpoints
     from rollbook.training.configure import checked_settings
@@ -35,6 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = vars(recipe) | checked_settings({"step_cap": config["step_cap"]}, given)
     del options["for_training"]
     options["env_kwargs"] = {**recipe.env_kwargs, **options["env_kwargs"]}
+    evaluate = evaluation(arguments.video, arguments.video_episodes, arguments.video_fps)
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         episodes = evaluate(
             checkpoint.trusted_policy(),
@@ -59,5 +63,6 @@ def run(arguments: argparse.Namespace) -> None:
             "return": summary,
             "range": summary.count and f"{summary.min:.6g} to {summary.max:.6g}",
             **column_rows(episodes),
+            "video": arguments.video,
         }
     )

@@ -7,11 +7,17 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rollbook import __version__
-from rollbook.cli import doctor, evaluate, show, train
+from rollbook.cli import doctor, evaluate, export, show, train
 from rollbook.errors import InputError, RollbookError, unknown
 from rollbook.text import printable
 
-COMMANDS: dict[str, Any] = {"train": train, "eval": evaluate, "show": show, "doctor": doctor}
+COMMANDS: dict[str, Any] = {
+    "train": train,
+    "eval": evaluate,
+    "show": show,
+    "doctor": doctor,
+    "export": export,
+}
 
 
 class Parser(argparse.ArgumentParser):

@@ -32,6 +32,10 @@ def _library() -> tuple[Any, bool]:
     return require("envpool", "envpool"), can_draw
 
 
+def can_draw_mujoco() -> bool:
+    return _library()[1]
+
+
 def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
     envpool, can_draw = _library()
     if name not in envpool.list_all_envs():
@@ -48,7 +52,7 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
         options = envpool.make_spec(name, from_pixels=from_pixels).config._asdict()
     except (ImportError, ValueError) as error:
         raise InputError(f"cannot make {recipe.env}: {error}") from None
-    for key in keywords.keys() - options.keys() - {"from_pixels"}:
+    for key in keywords.keys() - options.keys() - {"from_pixels", "render_mode"}:
         raise unknown(f"argument of {recipe.env}:", key, options)
     for key in keywords.keys() & {"seed", "num_envs"}:
         raise InputError(f"give {key} as a setting of its own, not in env_kwargs")

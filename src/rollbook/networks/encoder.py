@@ -33,6 +33,7 @@ class Part:
     choices: tuple[tuple[int, int], ...] = ()
     scale: float = 1.0
     channels: Literal["first", "last"] | None = None  # Only an image has any.
+    in_bytes: bool = False  # Whether the env gives uint8.
 
     @cached_property
     def size(self) -> int:
@@ -173,7 +174,7 @@ def _array_part(space: Any, images: bool | None, path: tuple[str | int, ...]) ->
     if isinstance(space, spaces.Box):
         bound = max(-float(space.low.min(initial=0)), float(space.high.max(initial=0)))
     in_bytes, bounded = space.dtype == np.uint8 and bound == 255, 0 < bound < 1e6
-    part = Part(path, shape, scale=1 / 255 if in_bytes else 1.0)
+    part = Part(path, shape, scale=1 / 255 if in_bytes else 1.0, in_bytes=space.dtype == np.uint8)
     grey = len(shape) == 2 and (images or (in_bytes and min(shape) >= MIN_GREY_SIDE))
     if not (bounded if images is None else images) or not (grey or len(shape) in (3, 4)):
         return part

@@ -46,6 +46,8 @@ class Layers:
 
     def max_pool(self, x: Any) -> Any:
         """3 by 3, with stride 2."""
+        if hasattr(self.xp, "native_layers"):
+            return _max_pool_natively(x)
         windows = _windows(_padded(x, 1, -np.inf, self.xp), 3, 2)
         return functools.reduce(self.xp.maximum, windows)
 
@@ -63,7 +65,8 @@ def _convolution(xp: Any) -> Callable[[Any, Any, int, Any], Any]:
         return convolve_by_patches
     import jax
 
-    return convolve_by_patches if jax.default_backend() == "cpu" else convolve_natively
+    native = hasattr(xp, "native_layers") or jax.default_backend() != "cpu"  # An export asks so.
+    return convolve_natively if native else convolve_by_patches
 
 
 def convolve_by_patches(x: Any, weight: Any, stride: int, xp: Any) -> Any:
@@ -83,6 +86,13 @@ def convolve_natively(x: Any, weight: Any, stride: int, xp: Any) -> Any:
 
     axes = "NHWC", "HWIO", "NHWC"
     return jax.lax.conv_general_dilated(x, weight, (stride,) * 2, "VALID", dimension_numbers=axes)
+
+
+def _max_pool_natively(x: Any) -> Any:
+    import jax
+
+    padding = (0, 0), (1, 1), (1, 1), (0, 0)
+    return jax.lax.reduce_window(x, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
 
 
 def depth_to_space(x: Any, block: int) -> Any:

@@ -35,7 +35,11 @@ def number(value):
 def line(row):
     ours, peer = scores(row, finished(row)), scores(row, finished(row, peer=True))
     target = np.mean(peer) if peer else row.published
-    theirs = row.source if target is None else f"{number(target) if peer else f'{target:,}'} ({row.source})"
+    theirs = (
+        row.source
+        if target is None
+        else f"{number(target) if peer else f'{target:,}'} ({row.source})"
+    )
     cells = ["not measured", "", theirs, ""]
     if ours and target is not None:
         verdict = "met" if np.mean(ours) >= target else "**missed**"
@@ -64,8 +68,14 @@ def curves(rows):
 
 
 def rewrite(rows):
-    table = "| Algorithm | Env | Steps | Mean | By seed | To meet | |\n|---|---|---|--:|---|---|---|\n"
+    table = (
+        "| Algorithm | Env | Steps | Mean | By seed | To meet | |\n|---|---|---|--:|---|---|---|\n"
+    )
     table += "".join(map(line, rows))
     print(table)
-    PAGE.write_text(re.sub(r"^\| Algorithm \| Env .*\n(\|.*\n)*", table, PAGE.read_text(), flags=re.M))
-    curves([row for row in rows if finished(row)]).savefig(PAGE.parent / "images/scores.png", dpi=90)
+    PAGE.write_text(
+        re.sub(r"^\| Algorithm \| Env .*\n(\|.*\n)*", table, PAGE.read_text(), flags=re.M)
+    )
+    curves([row for row in rows if finished(row)]).savefig(
+        PAGE.parent / "images/scores.png", dpi=90
+    )

@@ -69,7 +69,13 @@ ROWS = [
     *atari("ppo", "10m", 19.8, 129, "--lstm 128 --env-kwargs stack_num=1"),
     *atari("dqn", "10m", 20.3, 367),
     *atari("c51", "10m", 19.5, 462),
-    *atari("qdagger", "10m", 18.8, 335, "--network impala --teacher runs/scores/dqn-GAME-10m/seed-{seed}"),
+    *atari(
+        "qdagger",
+        "10m",
+        18.8,
+        335,
+        "--network impala --teacher runs/scores/dqn-GAME-10m/seed-{seed}",
+    ),
     *atari("sac", "5m", 19.2, 344),
     # With an action repeat of 8, these are 100k and 500k frames.
     Row("sac-ae", SWINGUP, "12.5k", "CURL", 311, needs_gpu=True),

@@ -20,6 +20,7 @@ PAGES = [
     "docs/importing.md",
     "docs/analysis.md",
     *(pytest.param(f"docs/{page}.md", marks=needs("jax")) for page in TRAINING_PAGES),
+    pytest.param("docs/exporting.md", marks=needs("jax", "onnxruntime", "av", "pygame")),
 ]
 
 

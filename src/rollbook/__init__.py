@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from rollbook.errors import InputError as InputError
     from rollbook.errors import NonFiniteError as NonFiniteError
     from rollbook.errors import RollbookError as RollbookError
+    from rollbook.exporting.export import export as export
+    from rollbook.filming.video import record_video as record_video
     from rollbook.importing.importer import import_run as import_run
     from rollbook.importing.importer import import_runs as import_runs
     from rollbook.networks.policy import Policy as Policy
@@ -56,6 +58,8 @@ _MODULES = {
     "evaluate": "rollouts.evaluate",
     "import_run": "importing.importer",
     "import_runs": "importing.importer",
+    "export": "exporting.export",
+    "record_video": "filming.video",
     "load_policy": "training.checkpoints",
     "read": "runs.reading",
     "raw_step": "envs.raw",

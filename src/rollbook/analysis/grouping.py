@@ -1,6 +1,5 @@
 """Which runs are repeats of one another, and what to call them."""
 
-from rollbook.envs.references import without_folders
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -8,6 +7,7 @@ from typing import TypeVar
 
 from rollbook.analysis.configs import ALGORITHM_KEYS, ENV_KEYS, as_text, can_matter
 from rollbook.analysis.loading import Entry
+from rollbook.envs.references import without_folders
 from rollbook.errors import unknown
 
 Item = TypeVar("Item")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rollbook import __version__
-from rollbook.cli import compare, doctor, evaluate, importing, resume, show, sweep, train
+from rollbook.cli import compare, doctor, evaluate, export, importing, resume, show, sweep, train
 from rollbook.errors import InputError, RollbookError, unknown
 from rollbook.text import printable
 
@@ -18,6 +18,7 @@ COMMANDS: dict[str, Any] = {
     "show": show,
     "compare": compare,
     "eval": evaluate,
+    "export": export,
     "import": importing,
     "doctor": doctor,
 }

@@ -1,4 +1,4 @@
-"""Trains every row, or those named, that is not yet in runs/scores, then rewrites docs/scores.md."""
+"""Trains the rows that are not yet in runs/scores, then rewrites docs/scores.md."""
 
 import argparse
 import os

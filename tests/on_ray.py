@@ -32,7 +32,7 @@ class Mortal(gym.Wrapper):
 
     def step(self, action):
         self.calls += 1
-        if self.calls in (5, 37):
+        if self.calls in (5, 21):
             try:
                 os.unlink(f"{self.fuses}/{FUSE}{self.calls}")
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -97,8 +97,8 @@ def _on(address):
     def hide(iteration):
         for path in Path("code").glob("*.py"):
             path.rename(path.with_suffix(".hidden"))
-        # One death in the third rollout, and one in the evaluation at the end.
-        if fuse := {0: "fuse37", 3: "fuse5"}.get(iteration.number):
+        # One death in the second rollout, and one in the evaluation at the end.
+        if fuse := {0: "fuse21", 3: "fuse5"}.get(iteration.number):
             Path(fuse).touch()
         seen.append(iteration.rollout)
 
@@ -115,7 +115,7 @@ def _on(address):
     cut = data.excluded.where(reason="cut")
     lost = cut.steps[cut.steps < 316]
     assert len(lost) in (1, 2), cut
-    assert set(lost) <= {124, 125, 126, 127}, cut
+    assert set(lost) <= {60, 61, 62, 63}, cut
     lengths = {}
     for rollout in seen:
         for episode in rollout.episode:

@@ -16,9 +16,9 @@ _BOOKKEEPING = re.compile(
     r"""
     (imported|env_literals|columns|sinks|wandb|mlflow)([._].*)?
     | (.*\.)? (
-        (.*_)?seeds? | rank | out | output | progress | verbose | track | resume | ray_address | workers
-        | tensorboard(_log)? | checkpoint_every | eval_every | eval_episodes | step_cap
-        | target_return | capture_video | save_model | upload_model | hf_entity
+        (.*_)?seeds? | rank | out | output | progress | verbose | track | resume | workers
+        | ray_address | tensorboard(_log)? | checkpoint_every | eval_every | eval_episodes
+        | step_cap | target_return | capture_video | save_model | upload_model | hf_entity
         | (out|output|log|save|run|checkpoint|video|results?)_?(dir|path|folder)
         | (run|job|trial)_(name|id) | start_time | timestamp | hostname
     )

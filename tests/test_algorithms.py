@@ -19,7 +19,7 @@ import rollbook as rb
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.settings import ALGORITHMS, ON_POLICY, applies
 from rollbook.training import checkpoints, tuned
-from rollbook.training.configure import configure
+from rollbook.training.configure import checked_settings, configure
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 DISCRETE = ["ppo", "pg", "trpo", "dqn", "c51", "qdagger", "sac"]
@@ -190,11 +190,58 @@ def test_qdagger_starts_as_good_as_its_teacher_whose_episodes_are_not_its_own(te
     )
 
 
+class Corridor(gym.Env):
+    """Only the first action is ever legal, and it pays -1."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {"action_mask": np.array([1, 0])}
+
+    def step(self, action):
+        return 0, -1.0, False, True, {"action_mask": np.array([1, 0])} if self.tells else {}
+
+    def __init__(self, tells=True):
+        self.tells = tells
+
+
+@pytest.mark.parametrize("mode", [None, "same_step", "next_step"])
+@pytest.mark.parametrize("tells", [True, False])
+def test_a_timeout_bootstraps_from_legal_actions_only(mode, tells):
+    make = partial(Corridor, tells)
+    env = make if mode is None else vector([make] * 8, mode)
+    result = train("dqn", env, steps=2400, gamma=0.5, normalise_reward=False)
+    assert learned_value(result) == pytest.approx(-2, rel=0.03)
+
+
+def test_scaled_rewards_keep_their_order_however_little_they_vary():
+    class Rich(Cue):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward + 10, *rest
+
+    assert score(train("ppo", Rich, steps=2048), Rich) == 11
+
+
+def test_a_preset_gives_way_to_what_the_user_asks():
+    def settings(algorithm, env, sight="vector", config=None, **given):
+        return configure(Algorithm.of(algorithm), env, checked_settings(config, given), sight)
+
+    short = settings("sac", "Ant-v5", steps=4000, workers=2)
+    assert (short.learning_starts, short.num_envs) == (2000, 2)
+    assert settings("c51", "ALE/Pong-v5", env_kwargs={"obs_type": "ram"}).normalise_reward
+    assert settings("ppo", None, "image and more").hidden == (256,)
+    assert settings("td3", None, config=rb.Settings(steps=5)).policy_delay == 2
+
+
 def test_an_off_policy_run_can_start_from_another_runs_weights():
     first = train("dqn", Cue, steps=1024)
     assert score(train("dqn", Cue, steps=64, init_from=first.path, seed=1), Cue) == 1
     with pytest.raises(rb.InputError, match="another algorithm"):
         train("ppo", Cue, init_from=first.path, activation="relu")
+    env = partial(Cue, continuous=True)
+    with pytest.raises(rb.InputError, match="another algorithm"):
+        train("td3", env, init_from=train("ddpg", env, steps=8).path)
 
 
 @pytest.mark.parametrize(
@@ -232,14 +279,15 @@ def test_what_does_not_suit_is_refused_with_what_does(arguments, message, comman
 )
 def test_presets_are_found_by_name(algorithm, env, images, expected):
     assert (
-        vars(configure(Algorithm.of(algorithm), env, {}, images=images)).items() >= expected.items()
+        vars(configure(Algorithm.of(algorithm), env, {}, "image" if images else "vector")).items()
+        >= expected.items()
     )
 
 
 @pytest.mark.parametrize("suite", ["defaults", *tuned.SUITES])
 def test_presets_name_only_algorithms_and_settings_that_those_read(suite):
     for names, table in tuned._file(suite).items():
-        for algorithm in names.split() if names != "envs" else ():
+        for algorithm in names.split() if isinstance(table, dict) else ():
             assert algorithm in ALGORITHMS
             for key, value in table.items():
                 inner = value if isinstance(value, dict) and key != "env_kwargs" else [key]
@@ -255,7 +303,7 @@ def test_presets_name_only_algorithms_and_settings_that_those_read(suite):
         ),
         pytest.param("ppo", "envpool/CoinrunEasy-v0", marks=needs("envpool", "ale_py")),
         pytest.param("dqn", "envpool/Pong-v5", marks=needs("envpool", "ale_py")),
-        pytest.param("ppo", "gymnax/Breakout-MinAtar", marks=needs("gymnax", "ale_py")),
+        pytest.param("c51", "gymnax/Breakout-MinAtar", marks=needs("gymnax", "ale_py")),
     ],
 )
 def test_a_short_run_on_real_pixels(algorithm, env):
@@ -271,11 +319,13 @@ def test_a_short_run_on_real_pixels(algorithm, env):
 @needs("envpool", "ale_py")
 def test_a_short_run_of_sac_ae_on_dm_control():
     # In a process of its own, since other tests have imported EnvPool.
-    arguments = "train sac-ae envpool/CartpoleSwingup-v1 --steps 16 --learning-starts 14 --out run"
-    arguments += " --batch-size 2 --hidden 16 --eval-episodes 1 --max-episode-steps 5"
+    arguments = "train sac-ae envpool/CartpoleSwingup-v1 --steps 16 --learning-starts 10 --out run"
+    arguments += (
+        " --batch-size 2 --hidden 16 --eval-episodes 1 --max-episode-steps 5 --action-repeat 2"
+    )
     subprocess.run([sys.executable, "-m", "rollbook", *arguments.split()], check=True)
     data = rb.read("run")
-    assert (data.episodes.lengths.tolist(), len(data.evaluations)) == ([5, 5], 2)
+    assert (data.episodes.lengths.tolist(), len(data.evaluations)) == ([3] * 4, 2)
     assert data.scalars["losses/reconstruction_loss"].values.min() > 0
     assert rb.load_policy("run")(np.zeros((9, 84, 84), np.uint8)).shape == (1,)
 

@@ -167,3 +167,8 @@ def test_random_controls_cover_the_bounds_evenly(rng):
     np.testing.assert_allclose(
         np.quantile(head.to_env(actions, np), [0.1, 0.9]), [12, 28], atol=0.2
     )
+
+
+def test_actions_stay_inside_float64_bounds():
+    space = spaces.Box(-0.1, 0.1, (2,), np.float64)
+    assert space.contains(head_for(space).to_env(np.float32([-9, 9]), np))

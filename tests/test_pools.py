@@ -206,3 +206,33 @@ def test_envpool_under_shaping_scores_by_its_record():
     episodes = track(envs, 200, 2)[0].episodes
     assert len(episodes) > 5
     assert episodes.returns.tolist() == episodes.lengths.tolist()
+
+
+@needs("envpool")
+@pytest.mark.parametrize(("name", "action"), [("CartPole-v1", 0), ("CartpoleBalance-v1", [0.1])])
+def test_a_repeat_sums_the_rewards_and_stops_at_each_envs_own_end(name, action):
+    def played(**options):
+        policy = lambda obs: np.array([action] * 4)  # noqa: E731
+        return rb.evaluate(policy, f"envpool/{name}", 4, max_episode_steps=30, **options)
+
+    plain, repeated = played(), played(action_repeat=4)
+    assert repeated.returns.tolist() == plain.returns.tolist()
+    assert repeated.lengths.tolist() == (-(-plain.lengths // 4)).tolist()
+
+
+@needs("envpool")
+def test_under_a_repeat_a_stack_holds_the_agents_last_frames():
+    import envpool
+
+    from rollbook.envs.envpool_repeat import RepeatingPool
+
+    def pool(stack):
+        inner = envpool.make("CartPole-v1", "gymnasium", num_envs=2, max_episode_steps=6)
+        return RepeatingPool(inner, 2, stack)
+
+    def seen(pool):
+        return [pool.reset()[0], *(pool.step(np.zeros(2, int))[0].copy() for _ in range(4))]
+
+    frames, stacks = seen(pool(1)), seen(pool(3))
+    for stack, shown in zip(stacks, ["000", "001", "012", "123", "444"], strict=True):
+        np.testing.assert_array_equal(stack, np.hstack([frames[int(n)] for n in shown]))

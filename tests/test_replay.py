@@ -119,3 +119,11 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size(tmp_path):
     with pytest.raises(rb.InputError, match="buffer_size=9 cannot hold one iteration"):
         rb.train("dqn", Scripted, buffer_size=9)
     assert not any(tmp_path.iterdir())
+
+
+def test_still_images_do_not_decide_the_depth_of_a_stack():
+    black = np.zeros((9, 12, 5, 5), np.uint8)
+    assert frames.depth_of(black, black) == 4
+    lit = black.copy()
+    lit[0, -3:] = 1
+    assert frames.depth_of(black, lit) == 4

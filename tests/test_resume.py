@@ -1,5 +1,6 @@
 import json
 import resource
+import shutil
 import signal
 from functools import partial
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+
+from rollbook.training.saver import Saver
 
 pytest.importorskip("jax")
 
@@ -32,16 +35,20 @@ def train(algorithm, env, out, **given):
     return rb.train(algorithm, env, out=out, **settings | given)
 
 
-def crash(algorithm, env, out, at=224, **given):
-    """Train past a checkpoint, and end with no last one, as a killed process does."""
+def die_at(step):
+    """A callback that ends training with no last checkpoint, as a killed process does."""
 
     def callback(iteration):
-        if iteration.step >= at:
-            patch.setattr("rollbook.training.loop.Loop.save", lambda *_, **__: None)
+        if iteration.step >= step:
+            Saver.save, real = lambda *_, **__: setattr(Saver, "save", real), Saver.save
             raise Crash
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
-        train(algorithm, env, out, callback=callback, **given)
+    return callback
+
+
+def crash(algorithm, env, out, at=224, **given):
+    with pytest.raises(Crash):
+        train(algorithm, env, out, callback=die_at(at), **given)
 
 
 @pytest.mark.parametrize(
@@ -149,7 +156,9 @@ def test_an_envs_own_error_leaves_the_weights_and_an_earlier_place_to_resume_fro
         with pytest.raises(Crash):
             train("ppo", Fragile, "run", resume="auto", eval_episodes=0, eval_every=0)
         assert checkpoints.load("run").about["step"] == 96
-    assert rb.train("ppo", Fragile, out="run", resume="auto").resumed_at == 64
+    assert (
+        train("ppo", Fragile, "run", resume="auto", eval_episodes=0, eval_every=0).resumed_at == 64
+    )
 
 
 @pytest.mark.parametrize(
@@ -180,7 +189,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_as_it_was(command):
     crash("ppo", "CartPole-v1", "run")
     again = "train", "ppo", "CartPole-v1", "--out", "run"
     assert "already holds a run" in refusal(*again)
-    assert "it has gamma=0.99, not 0.5" in refusal(*again, "--resume", "auto", "--gamma", "0.5")
+    assert "it has eval_every=96, not None" in refusal(*again, "--resume", "auto")
     assert "has trained for 192" in refusal("resume", "run", "--steps", "100")
     for path in Path("run/checkpoints").glob("*.npz"):
         path.write_text("")
@@ -191,8 +200,11 @@ def test_what_cannot_be_resumed_is_refused_and_left_as_it_was(command):
 
 
 def test_one_command_starts_goes_on_and_then_does_nothing(command):
-    crash("dqn", "CartPole-v1", "runs/dqn-CartPole-v1-seed0", at=32, buffer_size=10**6)
-    arguments = "train", "dqn", "CartPole-v1", "--resume", "auto", "--json"
+    small = {"steps": 320, "num_envs": 2, "hidden": 8, "learning_starts": 64, "batch_size": 8}
+    with pytest.raises(Crash):
+        rb.train("dqn", "CartPole-v1", callback=die_at(32), **small)
+    flags = (f"--{name}={value}" for name, value in small.items())
+    arguments = "train", "dqn", "CartPole-v1", *flags, "--resume", "auto", "--json"
     first, second = (json.loads(command(*arguments)[1]) for _ in range(2))
     assert (first.pop("resumed_at"), second.pop("resumed_at"), first["steps"]) == (0, 320, 320)
     assert first == second
@@ -204,6 +216,86 @@ def test_one_command_starts_goes_on_and_then_does_nothing(command):
     assert (data.state.step, data.config["steps"], data.books.balanced) == (640, 640, True)
     assert data.episodes.steps[: len(before)].tolist() == before.steps.tolist()
     assert len(data.excluded.where(reason="cut")) <= 2  # The open episodes went on.
+
+
+def test_a_run_that_is_not_ours_or_has_lost_its_checkpoints_is_never_started_again():
+    rb.Run("theirs", {"steps": 100}).close()
+    with pytest.raises(rb.InputError, match="Rollbook did not train"):
+        train("ppo", "CartPole-v1", "theirs", resume="auto")
+    shutil.rmtree(train("ppo", "CartPole-v1", "run").path / "checkpoints")
+    with pytest.raises(rb.InputError, match=r"cannot resume.*has no checkpoints"):
+        rb.resume("run", steps=640)
+
+
+def test_a_second_job_gives_way_if_the_first_moves_on_while_it_starts():
+    def make():
+        if overtake:
+            overtake.pop()()
+        return Counting()
+
+    overtake = []
+    crash("ppo", make, "run")
+    overtake.append(lambda: train("ppo", make, "run", resume="auto"))
+    with pytest.raises(rb.InputError, match="another process is writing"):
+        train("ppo", make, "run", resume="auto")
+    assert_same_run("run", train("ppo", make, "calm").path)
+
+
+def test_a_journal_that_ends_before_the_latest_checkpoint_gives_way_too():
+    def copy(iteration):
+        if iteration.step in (160, 224):
+            shutil.copytree("calm", f"at-{iteration.step}")
+
+    train("ppo", "CartPole-v1", "calm", callback=copy)
+    shutil.copytree("at-160/journal", "at-224/journal", dirs_exist_ok=True)
+    with pytest.warns(UserWarning, match="resuming from the one before, at step 128"):
+        rb.resume("at-224")
+    assert_same_run("at-224", "calm")
+
+
+def test_a_damaged_latest_never_replaces_the_one_before():
+    crash("ppo", "CartPole-v1", "run")
+    Path("run/checkpoints", checkpoints.load("run").about["snapshot"]).write_text("")
+    with pytest.warns(UserWarning, match="damaged"), pytest.raises(Crash):
+        rb.resume("run", callback=die_at(224))
+    assert checkpoints.load("run", "previous").about["step"] == 128
+
+
+def test_a_checkpoint_from_before_the_first_step_resumes_exactly():
+    teacher = train("ppo", "CartPole-v1", "teacher").path
+    crash("qdagger", "CartPole-v1", "run", at=32, teacher=teacher)
+    assert rb.resume("run").resumed_at == 0
+    assert_same_run("run", train("qdagger", "CartPole-v1", "calm", teacher=teacher).path)
+
+
+def test_the_rest_of_a_game_whose_reset_was_swallowed_does_not_score():
+    class Game(Scripted):
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return obs + np.random.default_rng().random(), *rest
+
+    class EpisodicLife(gym.Wrapper):
+        over = True
+
+        def reset(self, **options):
+            return self.env.reset(**options) if self.over else (np.zeros(2, np.float32), {})
+
+        def step(self, action):
+            obs, reward, self.over, *rest = self.env.step(action)
+            return obs, reward, self.over or self.unwrapped.t % 20 == 0, *rest
+
+    settings = {"env_kwargs": {"episodes": [[1] * 60]}, "wrappers": [EpisodicLife], "steps": 400}
+    crash("ppo", Game, "run", **settings)
+    data = train("ppo", Game, "run", resume="auto", **settings).run
+    assert (data.episodes.returns.tolist(), data.books.balanced) == ([60] * 4, True)
+
+
+def test_a_signal_in_the_last_iteration_is_still_obeyed():
+    with pytest.raises(SystemExit):
+        train(
+            "ppo", Counting, "run", steps=32, callback=lambda _: signal.raise_signal(signal.SIGTERM)
+        )
+    assert rb.read("run").status == "finished"
 
 
 def test_a_run_that_met_its_target_is_done():

@@ -114,7 +114,8 @@ def test_a_stopped_sweep_leaves_checkpoints_and_no_process():
     stopped = rb.read(run)
     assert stopped.status == "interrupted"
     steps = stopped.state.step + 64
-    (outcome,) = rb.sweep(algorithms="pg", envs="CartPole-v1", steps=steps, out="sweep", index=0)
+    same = {"rollout_steps": 8, "hidden": 4, "eval_episodes": 1, "out": "sweep"}
+    (outcome,) = rb.sweep(algorithms="pg", envs="CartPole-v1", steps=steps, index=0, **same)
     assert (outcome.status, outcome.steps, rb.read(run).manifest["attempt"]) == (
         "trained",
         steps,

@@ -17,7 +17,7 @@ from rollbook.algorithms.slicing import in_slices, slice_limit
 from rollbook.networks.critic import Critic
 from rollbook.networks.encoder import Features
 from rollbook.networks.layout import Layout, Params
-from rollbook.networks.normaliser import Moments, clipped, scale
+from rollbook.networks.normaliser import Moments, scale
 from rollbook.networks.policy import PolicyNetwork, normalised
 from rollbook.networks.torso import Torso
 from rollbook.rollouts.batch import Transitions
@@ -137,7 +137,9 @@ class ActorCritic:
         )
         moments = state.return_moments.updated(returns.ravel(), batch.valid.ravel(), jnp)
         state = state._replace(return_moments=moments, running_returns=running)
-        return state, clipped(batch.rewards * scale(moments), jnp)
+        # Sums that hardly vary must not make the rewards huge. Clipping would erase their order.
+        spread = moments._replace(var=jnp.maximum(moments.var, (moments.mean / 10) ** 2))
+        return state, batch.rewards * scale(spread)
 
 
 def flat(array: Any) -> Any:

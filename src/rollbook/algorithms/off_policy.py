@@ -33,7 +33,7 @@ class Scales(NamedTuple):
     """Replay keeps what the env gave, and these apply when it is sampled."""
 
     obs_moments: Moments | None
-    largest_return: Any  # The largest discounted sum of rewards so far, or None.
+    largest_return: Any  # The largest reward, or discounted sum of them, so far, or None.
     running_returns: Any
 
 
@@ -66,7 +66,8 @@ class Programs:
             returns, running = running_returns(
                 batch.rewards, batch.terminated, batch.valid, running, self.gamma
             )
-            largest = jnp.maximum(largest, jnp.abs(returns).max())
+            sizes = jnp.abs(jnp.stack([returns, jnp.where(batch.valid, batch.rewards, 0)]))
+            largest = jnp.maximum(largest, sizes.max())
         seen = jax.tree.leaves((features, encoder(batch.next_obs, jnp)))
         finite = [jnp.isfinite(x).reshape(len(x), -1).all(axis=1) | ~valid for x in seen]
         return Scales(moments, largest, running), jnp.array(finite).all()

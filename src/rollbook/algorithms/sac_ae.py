@@ -5,7 +5,7 @@ never trains them.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -21,8 +21,9 @@ from rollbook.algorithms.updates import Sample, Update
 from rollbook.errors import InputError
 from rollbook.networks.cnn import decoder
 from rollbook.networks.encoder import Features, pixels
-from rollbook.networks.layers import Layers
+from rollbook.networks.layers import Draw, Layers
 from rollbook.networks.layout import Layout, Params
+from rollbook.networks.mlp import orthogonal
 from rollbook.settings import Settings
 
 LATENT_PENALTY, DECODER_DECAY = 1e-6, 1e-7
@@ -56,7 +57,7 @@ class SACAE(sac.SAC):
 
     @cached_property
     def decoder_layout(self) -> Layout:
-        params = self._first_decoder(np.random.default_rng(0))
+        params = self._first_decoder(np.zeros)
         return Layout.of({name: array.shape for name, array in params.items()})
 
     @property
@@ -68,7 +69,11 @@ class SACAE(sac.SAC):
         adam = Fit.of(
             np.zeros(self.encoder_layout.size + self.decoder_layout.size, np.float32)
         ).adam
-        return Nets(super().init(rng), self.decoder_layout.pack(self._first_decoder(rng)), adam)
+        return Nets(
+            super().init(rng),
+            self.decoder_layout.pack(self._first_decoder(partial(orthogonal, rng))),
+            adam,
+        )
 
     @compiled
     def policy_weights(self, nets: Nets) -> Any:
@@ -100,11 +105,11 @@ class SACAE(sac.SAC):
         decay = sum((params[name] ** 2).sum() for name, _ in self.decoder_layout.shapes)
         return sum(errors) + sum(penalties) + DECODER_DECAY * decay / 2, sum(errors)
 
-    def _first_decoder(self, rng: np.random.Generator) -> Params:
+    def _first_decoder(self, draw: Draw) -> Params:
         params: Params = {}
         for cnn in self.critic.torso.cnns:
             decoder(
-                Layers(f"{cnn.name}.decoder", params, np, rng), np.zeros((1, cnn.size)), cnn.planes
+                Layers(f"{cnn.name}.decoder", params, np, draw), np.zeros((1, cnn.size)), cnn.planes
             )
         return params
 

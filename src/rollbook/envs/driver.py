@@ -26,6 +26,7 @@ class VectorDriver(HostEnvs):
         self.reward = convention.reward
         self._columns = columns
         self._owned = owned
+        self._mask: Array | None = None
         self._done = np.zeros(self.num_envs, bool)
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
@@ -33,9 +34,8 @@ class VectorDriver(HostEnvs):
         restarted, _ = self.convention.after_reset(None, result)
         self._done = np.zeros(self.num_envs, bool)
         check_shapes("the env's observation", obs, self.observation_space, (self.num_envs,))
-        return Start(
-            _copied(obs), action_mask_in(obs, info), None if restarted is None else ~restarted
-        )
+        self._mask = action_mask_in(obs, info)
+        return Start(_copied(obs), self._mask, None if restarted is None else ~restarted)
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         convention = self.convention
@@ -55,7 +55,8 @@ class VectorDriver(HostEnvs):
         if idle is None:
             idle = np.zeros(self.num_envs, bool)
         self._done = done = (terminated | truncated) & ~idle
-        obs, mask = _copied(raw_obs), action_mask_in(raw_obs, info)
+        obs, mask = _copied(raw_obs), self._mask_or_last(raw_obs, info)
+        next_mask = self._mask_or_last(view.obs, view.info)
         next_obs = obs if view.obs is raw_obs else view.obs
         values = read_batch(self._columns, view, self.num_envs)
         rewards, score = to_host(rewards).copy(), to_host(counts.score).copy()
@@ -63,13 +64,20 @@ class VectorDriver(HostEnvs):
             result = fresh, info = self.env.reset(options={"reset_mask": done.copy()})
             convention.after_reset(done, result)
             obs = rows_where(done, _copied(fresh), obs)
-            mask = rows_where(done, action_mask_in(fresh, info), mask)
+            mask = rows_where(done, self._mask_or_last(fresh, info), mask)
+        self._mask = mask
         flags = terminated, truncated, score, game_over & ~idle, idle
-        return Step(obs, next_obs, rewards, *flags, values, mask)
+        return Step(obs, next_obs, rewards, *flags, values, mask, next_mask)
 
     def close(self) -> None:
         if self._owned:
             self.env.close()
+
+    def _mask_or_last(self, obs: Any, info: Any) -> Any:
+        """Some envs give no mask at an episode's end."""
+        if self._mask is None or (mask := action_mask_in(obs, info)) is None:
+            return self._mask
+        return rows_where(mask.any(axis=1), mask, self._mask)
 
     def _reset_env(self, seed: int) -> Any:
         return self.env.reset(seed=seed)

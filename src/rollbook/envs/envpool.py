@@ -13,10 +13,11 @@ import numpy as np
 from rollbook.envs import layers
 from rollbook.envs.atari_signal import AtariSignal
 from rollbook.envs.conventions import Counts
+from rollbook.envs.envpool_repeat import RepeatingPool
 from rollbook.envs.gym_vector import ending_info
 from rollbook.envs.pools import Pool, PoolDriver
 from rollbook.envs.protocol import Envs
-from rollbook.envs.recipe import Recipe, agreed
+from rollbook.envs.recipe import Recipe
 from rollbook.envs.scoring import BatchScorer
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
@@ -60,21 +61,21 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
         recipe.refuse("Procgen's games keep their own limits", "max_episode_steps")
     if limit := recipe.limit(keywords.get("max_episode_steps")):
         keywords["max_episode_steps"] = limit
-    if recipe.action_repeat:
-        if "frame_skip" not in options:
-            recipe.refuse(f"{recipe.env} has no frame_skip", "action_repeat")
-        keywords["frame_skip"] = agreed(
-            "action_repeat", recipe.action_repeat, keywords.get("frame_skip"), "frame_skip"
-        )
-    signal = None
+    signal, repeat, stack = None, recipe.action_repeat or 1, 1
     if "episodic_life" in options:
-        signal = AtariSignal.take(keywords, "reward_clip", "episodic_life")
+        signal, repeat = AtariSignal.take(keywords, "reward_clip", "episodic_life"), 1
+        keywords["frame_skip"] = recipe.repeat(keywords.get("frame_skip"), options["frame_skip"])
+    elif repeat > 1:
+        if recipe.columns or keywords.get("batch_size"):
+            recipe.refuse("EnvPool repeats only in sync, and without columns", "action_repeat")
+        stack = keywords.pop("frame_stack", 1) if from_pixels else 1
 
     def make(seed: int) -> EnvPool:
         """A pool's seeds are fixed when it is made."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")
             pool = envpool.make(name, "gymnasium", num_envs=num_envs, seed=seed, **keywords)
+            pool = RepeatingPool(pool, repeat, stack) if repeat > 1 else pool
             return EnvPool(pool, pool)
 
     return NamedPool(make(0), recipe.columns, owned=True, signal=signal, remake=make)
@@ -83,7 +84,7 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
 class NamedPool(PoolDriver):
     def seeded_once(self) -> Envs:
         pool: Any = self.convention
-        if not pool.compiles:
+        if not pool.compiles or isinstance(pool.base, RepeatingPool):
             return self
         from rollbook.envs.envpool_xla import XlaPool
 

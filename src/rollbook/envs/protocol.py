@@ -38,6 +38,7 @@ class Step(NamedTuple):
     idle: Any = None  # Rows that only reset their env.
     columns: Any = None  # Values of the user's columns, by name.
     action_mask: Any = None
+    next_mask: Any = None  # That of `next_obs`.
 
 
 class Envs(ABC):

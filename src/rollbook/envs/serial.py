@@ -77,7 +77,7 @@ class SerialEnvs(HostEnvs):
         plain = not self._scorers and not self._columns and self._repeat == 1
         scores, game_overs = (None, None) if plain else ([0.0] * count, [False] * count)
         values = {name: np.full(count, None) for name in self._columns}
-        finals = {}
+        finals, final_masks = {}, {}
         choices = unstack(actions, count)
         for index in range(count) if active is None else active.nonzero()[0].tolist():
             env = self.envs[index]
@@ -93,6 +93,9 @@ class SerialEnvs(HostEnvs):
                 terminations[index], truncations[index] = bool(terminated), bool(truncated)
                 # The reset may write into the same array.
                 finals[index] = obs.copy() if isinstance(obs, np.ndarray) else copy.deepcopy(obs)
+                if masks:
+                    mask = self._mask(index, obs, info) if truncated else None
+                    final_masks[index] = masks[index] if mask is None else mask
                 # A finished env waits for its seed, as lives wrappers swallow a second reset.
                 if not over:
                     obs, info = env.reset()
@@ -111,7 +114,10 @@ class SerialEnvs(HostEnvs):
         if finals:
             next_obs = self._stack([finals.get(i, obs) for i, obs in enumerate(observations)])
         flags = terminations, truncations, scores, game_overs
-        return Step(batch, next_obs, rewards, *flags, None, values, self._action_mask())
+        mask = next_mask = self._action_mask()
+        if masks and finals:
+            next_mask = np.array([final_masks.get(i, own) for i, own in enumerate(masks)], bool)
+        return Step(batch, next_obs, rewards, *flags, None, values, mask, next_mask)
 
     def close(self) -> None:
         for env in self.envs if self._owned else ():

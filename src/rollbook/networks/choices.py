@@ -1,8 +1,7 @@
 """Heads for discrete actions. Noise comes in from outside, and zero noise gives the best action."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -140,32 +139,46 @@ class MultiCategorical:
         return Categorical(self.size).noise(rng, batch, explore)
 
     def sample(self, params: Params, outputs: Any, mask: Any, noise: Any, xp: Any) -> Any:
-        choices = [one.sample({}, *parts, xp) for one, *parts in self._each(outputs, mask, noise)]
-        return xp.stack(choices, axis=1).reshape(-1, *self.shape)
+        legal, noisy = self._legal(outputs, mask, xp), self._rows(outputs + noise)
+        return self._widest.sample({}, noisy, legal, 0, xp).reshape(-1, *self.shape)
 
     def log_prob_and_entropy(
         self, params: Params, outputs: Any, mask: Any, actions: Any, xp: Any
     ) -> tuple[Any, Any]:
-        actions = actions.reshape(len(outputs), -1)
-        terms = [
-            one.log_prob_and_entropy({}, own, legal, actions[:, number], xp)
-            for number, (one, own, legal) in enumerate(self._each(outputs, mask))
-        ]
-        return sum(term[0] for term in terms), sum(term[1] for term in terms)
+        log_probs, entropy = self._widest.log_prob_and_entropy(
+            {}, self._rows(outputs), self._legal(outputs, mask, xp), actions.reshape(-1), xp
+        )
+        return self._totals(log_probs), self._totals(entropy)
 
     def kl(self, old: tuple[Params, Any], new: tuple[Params, Any], mask: Any, xp: Any) -> Any:
-        parts = self._each(old[1], new[1], mask)
-        return sum(one.kl(({}, a), ({}, b), legal, xp) for one, a, b, legal in parts)
+        before, after = ((params, self._rows(outputs)) for params, outputs in (old, new))
+        return self._totals(self._widest.kl(before, after, self._legal(old[1], mask, xp), xp))
 
     def to_env(self, actions: Any, xp: Any) -> Any:
         actions = actions + np.reshape(self.starts, self.shape)
         return actions.astype(self.dtype) if xp is np else actions
 
-    def _each(self, *arrays: Any) -> Iterator[Any]:
-        """Each choice's head, with its columns of the arrays."""
-        for start, stop in itertools.pairwise(itertools.accumulate(self.sizes, initial=0)):
-            columns = (None if array is None else array[..., start:stop] for array in arrays)
-            yield Categorical(stop - start), *columns
+    @cached_property
+    def _widest(self) -> Categorical:
+        return Categorical(max(self.sizes))
+
+    @cached_property
+    def _padding(self) -> tuple[Array, Array]:
+        """With every choice as wide as the widest: which cells are real, and their columns."""
+        real = np.arange(self._widest.size) < np.array(self.sizes)[:, None]
+        return real.ravel(), (real.cumsum() - 1).astype(np.int32)
+
+    def _rows(self, array: Any) -> Any:
+        """[batch, size] as one row for each choice of each sample."""
+        return array.reshape(-1, self.size)[:, self._padding[1]].reshape(-1, self._widest.size)
+
+    def _legal(self, outputs: Any, mask: Any, xp: Any) -> Any:
+        real = self._padding[0]
+        real = xp.broadcast_to(real, (len(outputs), len(real))).reshape(-1, self._widest.size)
+        return real if mask is None else real & self._rows(mask)
+
+    def _totals(self, values: Any) -> Any:
+        return values.reshape(-1, len(self.sizes)).sum(axis=1)
 
 
 def _gumbel(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

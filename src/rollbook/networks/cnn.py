@@ -1,15 +1,15 @@
 """Convolutional networks: an image to a vector."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from rollbook.networks.encoder import pixels
-from rollbook.networks.layers import Layers, depth_to_space
+from rollbook.networks.layers import Draw, Layers, depth_to_space
 from rollbook.networks.layout import Params, Shapes
-from rollbook.networks.mlp import relu
+from rollbook.networks.mlp import orthogonal, relu
 
 NATURE_MIN_SIDE = 36
 
@@ -72,16 +72,16 @@ class CNN:
         return self._measured[1]
 
     def init(self, rng: np.random.Generator) -> Params:
-        return self._built(rng)[0]
+        return self._built(partial(orthogonal, rng))[0]
 
     def __call__(self, params: Params, image: Any, xp: Any) -> Any:
         return KINDS[self.kind](Layers(self.name, params, xp), pixels(image, self.scale, xp))
 
     @cached_property
     def _measured(self) -> tuple[Shapes, int]:
-        params, outputs = self._built(np.random.default_rng(0))
+        params, outputs = self._built(np.zeros)
         return {name: array.shape for name, array in params.items()}, outputs.shape[1]
 
-    def _built(self, rng: np.random.Generator) -> tuple[Params, Any]:
-        net = Layers(self.name, {}, np, rng)
+    def _built(self, draw: Draw) -> tuple[Params, Any]:
+        net = Layers(self.name, {}, np, draw)
         return net.params, KINDS[self.kind](net, pixels(np.zeros((1, *self.planes)), 1, np))

@@ -47,9 +47,12 @@ class Controls:
 
     @cached_property
     def _bounds(self) -> tuple[Array, ...]:
-        low, high = (
-            np.array(bound, np.float32).reshape(self.shape) for bound in (self.low, self.high)
-        )
+        exact = np.array([self.low, self.high]).reshape(2, *self.shape)
+        with np.errstate(over="ignore"):
+            low, high = exact.astype(np.float32)
+        # Rounded inwards, so that a float64 space contains every action.
+        low = np.where(low < exact[0], np.nextafter(low, np.float32(np.inf)), low)
+        high = np.where(high > exact[1], np.nextafter(high, np.float32(-np.inf)), high)
         start = np.where(self.bounded, low, np.float32(-1))
         stop = np.where(self.bounded, high, np.float32(1))
         return (start + stop) / 2, (stop - start) / 2, low, high

@@ -10,18 +10,19 @@ import numpy as np
 
 from rollbook.errors import InputError
 from rollbook.networks.layout import Params
-from rollbook.networks.mlp import orthogonal
+
+Draw = Callable[[tuple[int, int]], Any]
 
 
 class Layers:
     """Hands out each layer's parameters in the order of the calls.
 
-    Given an `rng`, it makes them too, so one function both defines and runs a network.
+    Given a way to `draw` a matrix, it makes them too, so one function defines and runs a network.
     """
 
-    def __init__(self, name: str, params: Params, xp: Any, rng: np.random.Generator | None = None):
+    def __init__(self, name: str, params: Params, xp: Any, draw: Draw | None = None):
         self.params, self.xp = params, xp
-        self._name, self._rng, self._numbers = name, rng, itertools.count()
+        self._name, self._draw, self._numbers = name, draw, itertools.count()
 
     def conv(
         self, x: Any, filters: int, size: int, stride: int = 1, pad: int = 0, gain: float = 2**0.5
@@ -53,8 +54,8 @@ class Layers:
 
     def _take(self, kind: str, shape: tuple[int, ...], gain: float) -> tuple[Any, Any]:
         name = f"{self._name}.{kind}{next(self._numbers)}"
-        if self._rng is not None:
-            weight = gain * orthogonal(self._rng, (math.prod(shape[:-1]), shape[-1]))
+        if self._draw is not None:
+            weight = gain * self._draw((math.prod(shape[:-1]), shape[-1]))
             self.params[f"{name}.weight"] = weight.reshape(shape).astype(np.float32)
             self.params[f"{name}.bias"] = np.zeros(shape[-1], np.float32)
         return self.params[f"{name}.weight"], self.params[f"{name}.bias"]

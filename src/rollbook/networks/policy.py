@@ -159,6 +159,7 @@ class Policy(TraceableActor):
     rng: np.random.Generator | None = None
     explore: float = 0.0  # The least share of uniformly random actions, unless deterministic.
     has_jax: bool = False  # CNNs then act in JAX, and so on any GPU.
+    masked: bool = False  # Whether it was trained with action masks.
 
     def __post_init__(self) -> None:
         torso = self.program.torso

@@ -1,6 +1,7 @@
 """A ring of transitions. Transition n lies in slot n % capacity."""
 
 import bisect
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -155,6 +156,9 @@ class Replay:
     def allocate(self, start: Side, end: Side, images: Any) -> None:
         """Storage for rows like these."""
         sides = start, end
+        sizes = (a.dtype.itemsize * math.prod(a.shape[1:]) for a in jax.tree.leaves(sides))
+        self._row_bytes = HOST_BYTES + sum(sizes)
+        self._check_fits()
         start, end = jax.tree.map(
             lambda a: jnp.zeros((self.capacity, *a.shape[1:]), a.dtype), sides
         )
@@ -195,12 +199,9 @@ def _needed(frames: Frames, number: int) -> int:
 
 def _sides(encoder: Encoder, moves: Transitions, extras: Any) -> tuple[Side, Side, list[Any]]:
     """Flat rows, with each image apart as [row, 2, channels, height, width]."""
-    next_masks = moves.next_action_masks
-    if next_masks is not None:  # An env gives no mask for a final observation.
-        next_masks |= (moves.terminated | moves.truncated)[..., None]
     masks, next_masks, actions, extras = jax.tree.map(
         lambda a: a.reshape(-1, *a.shape[2:]),
-        (moves.action_masks, next_masks, moves.actions, extras),
+        (moves.action_masks, moves.next_action_masks, moves.actions, extras),
     )
     obs, next_obs = (
         tuple(None if part.channels else part.rows(each, jnp) for part in encoder.parts)

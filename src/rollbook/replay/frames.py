@@ -23,8 +23,11 @@ def shifted(obs: Any, next_obs: Any, depth: int) -> Any:
 
 
 def depth_of(obs: Array, next_obs: Array) -> int:
-    """The deepest stack that most of these transitions bear out."""
-    channels = obs.shape[1]
+    """The deepest stack that most of these transitions bear out. A still image bears out any."""
+    channels, moved = obs.shape[1], (obs != next_obs).any(axis=(1, 2, 3))
+    if not moved.any():
+        return likely_depth(channels)
+    obs, next_obs = obs[moved], next_obs[moved]
     depths = [depth for depth in range(1, channels + 1) if channels % depth == 0]
     return max(d for d in depths if d == 1 or 2 * shifted(obs, next_obs, d).sum() > len(obs))
 

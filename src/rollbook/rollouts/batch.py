@@ -22,7 +22,7 @@ class Transitions(NamedTuple):
     next_obs: Any  # The true final observation, where an episode ends.
     action_masks: Any
     valid: Any  # False for reset-only rows and for padding.
-    next_action_masks: Any = None  # They mean nothing where an episode ends.
+    next_action_masks: Any = None
 
 
 class Labels(NamedTuple):
@@ -62,7 +62,10 @@ class Batch:
 
     @staticmethod
     def joined(batches: "list[Batch]") -> "Batch":
-        return _mapped(lambda *arrays: np.concatenate(arrays), batches)
+        batch = _mapped(lambda *arrays: np.concatenate(arrays), batches)
+        # Envs that were lost between two blocks began anew, with no flag to say so.
+        batch.transitions.truncated[:-1] |= np.diff(batch.labels.episode, axis=0) != 0
+        return batch
 
 
 def _mapped(function: Callable[..., Any], batches: list[Batch]) -> Batch:

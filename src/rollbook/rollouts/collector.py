@@ -141,7 +141,7 @@ class Collector:
         valid = delivered if step.idle is None else delivered & ~np.asarray(step.idle)
         moves = trace.obs, trace.actions, step.reward, step.terminated, step.truncated
         batch = Batch(
-            Transitions(*moves, step.next_obs, trace.action_masks, valid, step.action_mask),
+            Transitions(*moves, step.next_obs, trace.action_masks, valid, step.next_mask),
             lambda: Labels(*self._labels(_ends(step) & valid, valid), delivered),
             trace.memory,
         )
@@ -173,5 +173,7 @@ def _ends(step: Step) -> Array:
 
 def _on_host(step: Step) -> Step:
     """What counting needs of a block."""
-    counts: Step = tree_map(np.asarray, step._replace(next_obs=None, action_mask=None))
+    counts: Step = tree_map(
+        np.asarray, step._replace(next_obs=None, action_mask=None, next_mask=None)
+    )
     return counts

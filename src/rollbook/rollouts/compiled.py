@@ -71,7 +71,7 @@ def _scan(
         mask = _mask_in(obs)
         actions, state = program.sample(params, obs, state, starts, mask, noise, jnp)
         env_state, step = envs.step(env_state, program.to_env(actions, jnp))
-        step = step._replace(action_mask=_mask_in(step.obs))
+        step = _with_masks(step)
         carry = env_state, step.obs, state, next_starts(starts, step)
         return carry, kept(obs, actions, mask, step, samples)
 
@@ -80,6 +80,10 @@ def _scan(
 
 def _is_key(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _with_masks(step: Step) -> Step:
+    return step._replace(action_mask=_mask_in(step.obs), next_mask=_mask_in(step.next_obs))
 
 
 def _mask_in(obs: Any) -> Any:
@@ -101,5 +105,5 @@ class SteppedEnvs(HostEnvs):
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         self._state, step = self._step(self._state, actions)
-        on_host: Step = jax.tree.map(np.asarray, step._replace(action_mask=_mask_in(step.obs)))
+        on_host: Step = jax.tree.map(np.asarray, _with_masks(step))
         return on_host

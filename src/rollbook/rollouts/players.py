@@ -43,8 +43,10 @@ def next_starts(starts: Any, step: Step) -> Any:
 def kept(obs: Any, actions: Any, mask: Any, step: Step, samples: bool) -> Trace:
     """One row of a trace. Without `samples`, only what counting needs."""
     if samples:
-        return Trace(obs, actions, mask, step._replace(obs=None))
-    return Trace(None, None, None, step._replace(obs=None, next_obs=None, action_mask=None))
+        return Trace(obs, actions, mask, step._replace(obs=None, action_mask=None))
+    return Trace(
+        None, None, None, step._replace(obs=None, next_obs=None, action_mask=None, next_mask=None)
+    )
 
 
 class Player(ABC):
@@ -110,7 +112,7 @@ class HostPlayer(Player):
         assert self._history is not None
         self._history.restore(saved, continued)
         self._state = saved["memory"]
-        return ~continued, None
+        return ~continued, start.partial
 
     def _begin(self, actor: Actor, start: Start) -> None:
         self._obs, self._mask = start.obs, start.action_mask

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -60,8 +61,11 @@ def serve() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever an env prints.
 
     def send(message: Any) -> None:
-        with lock:
-            print(json.dumps(message), file=reports, flush=True)
+        try:
+            with lock:
+                print(json.dumps(message), file=reports, flush=True)
+        except BrokenPipeError:  # The sweep was killed. The run takes a checkpoint, and ends too.
+            os.kill(os.getpid(), signal.SIGTERM)
 
     for line in sys.stdin:
         send(run_job(Job(*ast.literal_eval(line)), send))
@@ -70,5 +74,5 @@ def serve() -> None:
 if __name__ == "__main__":
     try:
         serve()
-    except (KeyboardInterrupt, BrokenPipeError):  # The sweep has stopped.
+    except KeyboardInterrupt:
         sys.exit(130)

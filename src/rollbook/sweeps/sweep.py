@@ -24,6 +24,11 @@ def sweep(
     With `index`, only that run is trained, in this process.
     """
     out, planned = planned_runs(config, keywords)
+    shared = planned[0].settings
+    # With `workers`, the cluster is theirs, and each run's learner stays on this machine.
+    cluster = None if shared.get("workers") else shared.get("ray_address")
+    if cluster:
+        planned = [job._replace(settings=job.settings | {"ray_address": None}) for job in planned]
     if index is not None:
         if not 0 <= index < len(planned):
             raise InputError(f"index={index}, but the runs are numbered 0 to {len(planned) - 1}")
@@ -34,14 +39,11 @@ def sweep(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write a sweep to {out}: {error.strerror}") from None
-    shared = planned[0].settings
     with Display(len(planned), show=shared.get("progress", True)) as display, exit_on_sigterm():
-        # With `workers`, the cluster is theirs, and each run's learner stays on this machine.
-        if shared.get("ray_address") and not shared.get("workers"):
+        if cluster:
             from rollbook.sweeps.on_ray import run_on_ray
 
-            there = [job._replace(settings=job.settings | {"ray_address": None}) for job in planned]
-            run_on_ray(there, jobs or len(there), display.tell, shared["ray_address"], out)
+            run_on_ray(planned, jobs or len(planned), display.tell, cluster, out)
         else:
             run_locally(planned, jobs or len(cores()), display.tell)
     if len(display.outcomes) < len(planned):

@@ -37,7 +37,8 @@ class Checkpoint(NamedTuple):
         normaliser = None
         if "normaliser.mean" in self.arrays:
             normaliser = Moments(*(self.arrays[f"normaliser.{name}"] for name in Moments._fields))
-        return Policy(network, PolicyParams(network.layout.pack(weights), normaliser))
+        params = PolicyParams(network.layout.pack(weights), normaliser)
+        return Policy(network, params, masked=self.about.get("masked", False))
 
     def trusted_policy(self, own_network: Any = None) -> Policy:
         """The policy, importing any user's network that the checkpoint names."""
@@ -58,6 +59,10 @@ class Checkpoint(NamedTuple):
             raise InputError(
                 f"{self.path} had another algorithm or other settings: only one run has {part}"
             )
+        for name, array in _named("learner", like):
+            if name.endswith(".weights") and array.shape != self.arrays[name].shape:
+                part = name.partition(".")[2]
+                raise InputError(f"{self.path} had another algorithm: its {part} do not fit")
         arrays = iter(self.arrays[name] for name in names)
         return tree_map(lambda _: next(arrays), like)
 
@@ -68,6 +73,7 @@ def save(folder: RunFolder, name: str, policy: Policy, state: Any, about: dict[s
     arrays = [*_named("policy", params), *_named("normaliser", policy.params.normaliser)]
     arrays += _named("learner", state)
     about = {"format": FORMAT_VERSION, "network": policy.program.to_json(), **about}
+    about["masked"] = policy.masked
     metadata = {"rollbook": json.dumps(about)}
     metadata["crc32"] = _checksum(metadata["rollbook"], dict(arrays))
     data = safetensors.numpy.save(dict(arrays), metadata)
@@ -151,4 +157,4 @@ def _named(prefix: str, tree: Any) -> Iterator[tuple[str, Array]]:
         for key, item in zip(keys, tree.values() if isinstance(tree, dict) else tree, strict=True):
             yield from _named(f"{prefix}.{key}", item)
     elif tree is not None:
-        yield prefix, np.array(tree, order="C")
+        yield prefix, np.asarray(tree, order="C")

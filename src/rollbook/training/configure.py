@@ -14,7 +14,7 @@ from rollbook.algorithms.catalogue import Algorithm
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError, unknown
 from rollbook.settings import FIELDS, Settings, applies
-from rollbook.training.tuned import presets, tomllib
+from rollbook.training.tuned import SIGHTS, presets, tomllib
 
 MAX_CONFIG_BYTES = 1 << 20
 _SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
@@ -22,12 +22,17 @@ _FLAGS = {"true": True, "false": False}
 
 
 def configure(
-    algorithm: Algorithm, env: Any, given: Mapping[str, Any], *, images: bool = False
+    algorithm: Algorithm, env: Any, given: Mapping[str, Any], sight: str = SIGHTS[0]
 ) -> Settings:
     """`given` is what `checked_settings` returned."""
     values: dict[str, Any] = {}
-    for table in presets(algorithm.like or "", env, images):
+    options = {name for name, value in given.items() if value} | set(given.get("env_kwargs", ()))
+    for table in presets(algorithm.like or "", env, sight, options):
         values |= {name: _checked(name, value) for name, value in table.items()}
+    # A preset gives way where it would leave no time to learn, or a worker with no env.
+    usual = Settings(**values)
+    values["learning_starts"] = min(usual.learning_starts, given.get("steps", usual.steps) // 2)
+    values["num_envs"] = usual.num_envs and max(usual.num_envs, given.get("workers", 0))
     env_kwargs = {**values.get("env_kwargs", {}), **given.get("env_kwargs", {})}
     return Settings(**{**values, **given, "env_kwargs": env_kwargs})
 
@@ -55,7 +60,8 @@ def checked_settings(
 
 def read_config(config: Any) -> dict[str, Any]:
     if isinstance(config, Settings):
-        return vars(config)
+        # It cannot tell a default from a choice, and other algorithms have other defaults.
+        return {k: value for k, value in vars(config).items() if value != getattr(Settings(), k)}
     if isinstance(config, Mapping | None):
         return dict(config or {})
     path = Path(config).expanduser()

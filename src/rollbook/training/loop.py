@@ -1,7 +1,7 @@
 """The one training loop: collect, update, record. It serves every algorithm and kind of env."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -62,6 +62,7 @@ class Position:
     iterations: int = 0
     evaluated_step: int = 0
     stopped: bool = False  # By a callback or a target, before the last step.
+    masked: bool = False  # Whether the envs give action masks.
 
 
 @dataclass
@@ -76,18 +77,20 @@ class Loop:
     rng: np.random.Generator
     callback: Callback | None
     stop_request: StopRequest
-    at: Position = field(default_factory=Position)
+    saver: Saver
+    at: Position
 
     def __post_init__(self) -> None:
         self.evaluation: Episodes | None = None
-        self._saver = Saver(self.run.folder, self.settings.checkpoint_every, self.at.step)
         self._best = checkpoints.best_mean(self.run.folder)
         self._next_batch: Batch | None = None
         self._between_iterations = True
 
     @property
     def policy(self) -> Policy:
-        return self.learner.policy(self.state).with_mode(deterministic=True)
+        policy = self.learner.policy(self.state).with_mode(deterministic=True)
+        policy.masked = self.at.masked
+        return policy
 
     def train(self) -> None:
         """However it ends, the last state that was good is saved as the latest."""
@@ -105,10 +108,8 @@ class Loop:
 
     def save(self, *, must: bool) -> None:
         """Only between iterations do the learner, the envs and the rows all agree."""
-        snapshot = None
-        if self._between_iterations:
-            snapshot = self._snapshot
-        self._saver.save(self.policy, self.state, asdict(self.at), snapshot, must=must)
+        snapshot = self._snapshot if self._between_iterations else None
+        self.saver.save(self.policy, self.state, asdict(self.at), snapshot, must=must)
 
     def _snapshot(self) -> tuple[dict[str, Any], Any]:
         data = {
@@ -136,7 +137,7 @@ class Loop:
         self.collector.count()
         every = settings.steps // 10 if settings.eval_every is None else settings.eval_every
         evaluate = crossed(every, at.evaluated_step, run.step) or self._rows_left() <= 0
-        save = self._saver.due(run.step)
+        save = self.saver.due(run.step)
         # A device can play on while the host reads results, unless the loop might pause here.
         pause = evaluate or save or self.callback or self.stop_request.signal
         if self.collector.compiled and settings.batch_mode == "truncate_episodes" and not pause:
@@ -148,6 +149,7 @@ class Loop:
             cause = bad_input(batch, start, observations=True)
             raise self._stopped(cause or f"{fault} in the update at step {run.step:,}")
         self.state, at.step = state, run.step
+        at.masked = batch.transitions.action_masks is not None
         run.log(scalars)
 
         evaluation = self._evaluate() if evaluate else None
@@ -192,7 +194,7 @@ class Loop:
         at.evaluated_step, summary = self.run.step, played.summary()
         if summary.mean is not None and not summary.invalid and summary.mean >= self._best:
             about = {"step": at.step, "iterations": at.iterations, "evaluation": summary.to_dict()}
-            if self._saver.save_best(self.policy, self.state, about):
+            if self.saver.save_best(self.policy, self.state, about):
                 self._best = summary.mean
         return self.evaluation
 

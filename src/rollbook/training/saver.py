@@ -13,6 +13,7 @@ from rollbook.networks.policy import Policy
 from rollbook.runs.folder import RunFolder, replacing
 from rollbook.training import checkpoints, snapshots
 
+RESUMABLE = "latest", "previous"
 SECONDS = 60
 MAX_SHARE = 0.02  # Of a run's time. A large replay buffer is saved less often.
 
@@ -22,7 +23,9 @@ def crossed(every: int, since: int, now: int) -> bool:
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, every: int | None, step: int):
+    def __init__(self, folder: RunFolder, every: int | None, step: int, resumed_from: str | None):
+        # Only a `latest` that is known to serve may replace the one before it.
+        self._latest_serves = resumed_from == "latest"
         self._folder, self._every, self._step = folder, every, step
         self._next_time = time.monotonic() + SECONDS
         self._saved: dict[str, Any] | None = None
@@ -49,9 +52,10 @@ class Saver:
         try:
             if snapshot:
                 snapshots.write(folder.checkpoints / str(name), *snapshot())
-            self._keep_previous(about["step"])
+            if self._latest_serves:
+                self._keep_previous()
             checkpoints.save(folder, "latest", policy, state, about | {"snapshot": name})
-            self._saved = about
+            self._saved, self._latest_serves = about, bool(snapshot)
         except OSError as error:
             self._cannot_write(error, must)
         finally:
@@ -67,20 +71,17 @@ class Saver:
             return False
         return True
 
-    def _keep_previous(self, step: int) -> None:
-        """Only a whole, earlier checkpoint that can be resumed may replace the one before it."""
-        with suppress(InputError):
-            latest = checkpoints.load(self._folder.path)
-            if latest.about.get("snapshot") and latest.about["step"] <= step:
-                previous = checkpoints.path_of(self._folder, "previous")
-                with latest.path.open("rb") as old, replacing(previous) as file:
-                    shutil.copyfileobj(old, file)
+    def _keep_previous(self) -> None:
+        latest, previous = (checkpoints.path_of(self._folder, name) for name in RESUMABLE)
+        with suppress(FileNotFoundError), latest.open("rb") as old, replacing(previous) as file:
+            shutil.copyfileobj(old, file)
 
     def _drop_unused_snapshots(self) -> None:
-        used = set()
-        for name in ("latest", "previous"):
-            with suppress(InputError):
-                used.add(checkpoints.about(checkpoints.path_of(self._folder, name)).get("snapshot"))
+        paths = (checkpoints.path_of(self._folder, name) for name in RESUMABLE)
+        try:
+            used = {checkpoints.about(path).get("snapshot") for path in paths if path.exists()}
+        except (InputError, OSError):  # Perhaps only for the moment.
+            return
         for pattern in ("step-*.npz", ".step-*.tmp"):
             for path in self._folder.checkpoints.glob(pattern):
                 if path.name not in used:

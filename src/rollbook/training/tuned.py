@@ -1,13 +1,14 @@
 """Tuned settings, from the data files in presets/."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from fnmatch import fnmatchcase
 from functools import cache
 from importlib import resources
 from typing import Any
 
 from rollbook.envs.making import is_name
+from rollbook.networks.encoder import Encoder
 from rollbook.settings import FIELDS
 
 if sys.version_info >= (3, 11):
@@ -19,14 +20,25 @@ else:
 SUITES = ("classic_control", "mujoco", "dm_control", "atari", "procgen", "minatar", "brax")
 
 
-def presets(algorithm: str, env: Any, images: bool) -> Iterator[dict[str, Any]]:
-    """Tables of settings, of which later ones win. Libraries' versions of a task share them."""
-    yield from _tables("defaults", algorithm, "images" if images else "")
+SIGHTS = "vector", "image", "image and more"
+
+
+def sight_of(encoder: Encoder) -> str:
+    return SIGHTS[0] if not encoder.images else SIGHTS[1] if len(encoder.parts) == 1 else SIGHTS[2]
+
+
+def presets(algorithm: str, env: Any, sight: str, options: Set[str]) -> Iterator[dict[str, Any]]:
+    """Tables of settings, of which later ones win. Libraries' versions of a task share them.
+
+    `options` are the names of the env's settings and arguments that the user has given.
+    """
+    yield from _tables("defaults", algorithm, sight)
     if is_name(env):
         task = env.rpartition("/")[2]
         for suite in SUITES:
             if any(fnmatchcase(name, p) for p in _file(suite)["envs"] for name in (env, task)):
-                yield from _tables(suite, algorithm, task)
+                if options.isdisjoint(_file(suite).get("unless", ())):
+                    yield from _tables(suite, algorithm, task)
                 return
 
 

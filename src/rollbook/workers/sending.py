@@ -1,8 +1,8 @@
 """Sending the user's own code to workers, which may not have its files."""
 
 import dataclasses
-import site
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from rollbook.envs.recipe import Recipe
 from rollbook.envs.references import import_own, resolve
 from rollbook.errors import InputError
 
+STANDARD = sysconfig.get_path("stdlib")
 
-def portable(recipe: Recipe) -> tuple[Recipe, Any]:
-    """The recipe with code in place of its names, and the spec of any id that a user registered."""
+
+def portable(recipe: Recipe) -> tuple[Recipe, Any, list[str]]:
+    """The recipe with code in place of names, any registered spec, and the user's folders."""
     if is_ready(recipe.env):
         raise InputError("workers make their own envs; give a name or a function, not a ready env")
     env, spec = recipe.env, None
@@ -30,7 +32,8 @@ def portable(recipe: Recipe) -> tuple[Recipe, Any]:
     elif isinstance(env, str):
         env = resolve(env)
     wrappers = [resolve(each) if isinstance(each, str) else each for each in recipe.wrappers]
-    return dataclasses.replace(recipe, env=env, wrappers=wrappers), spec
+    folders = [str(Path(each).absolute()) for each in sys.path if not _is_installed(each)]
+    return dataclasses.replace(recipe, env=env, wrappers=wrappers), spec, folders
 
 
 def send_own_modules_whole(cloudpickle: Any) -> None:
@@ -49,5 +52,10 @@ def _is_own(name: str, module: Any) -> bool:
     file, package = attributes.get("__file__"), name.partition(".")[0]
     if not isinstance(file, str) or attributes.get("__name__") != name or package == "rollbook":
         return False
-    installed = sys.prefix, sys.base_prefix, site.getusersitepackages()
-    return Path(file).is_absolute() and file.endswith(".py") and not file.startswith(installed)
+    path = Path(file)
+    return path.is_absolute() and path.suffix == ".py" and not _is_installed(file)
+
+
+def _is_installed(path: str) -> bool:
+    packages = {"site-packages", "dist-packages"}
+    return path.startswith(STANDARD) or not packages.isdisjoint(Path(path).parts)

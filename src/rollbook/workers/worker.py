@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from typing import Any
 
 import gymnasium
@@ -25,7 +26,17 @@ class Worker:
         self._envs: dict[int, Envs] = {}
         self._players: dict[int, Player] = {}
 
-    def open(self, key: int, recipe: Recipe, spec: Any, count: int, for_training: bool) -> Any:
+    def open(
+        self,
+        key: int,
+        recipe: Recipe,
+        spec: Any,
+        folders: list[str],
+        count: int,
+        for_training: bool,
+    ) -> Any:
+        # For imports inside the user's functions, where this node has those files.
+        sys.path += [folder for folder in folders if folder not in sys.path]
         if spec:
             gymnasium.registry[spec.id] = spec
         envs = self._envs[key] = open_envs(recipe, count, count, for_training=for_training)

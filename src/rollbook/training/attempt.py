@@ -1,0 +1,196 @@
+"""One stretch of training, new or resumed. Everything is checked before the folder is touched."""
+
+import dataclasses
+import errno
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollbook.algorithms.catalogue import Algorithm
+from rollbook.algorithms.learner import Learner, Pretraining, Scalars
+from rollbook.envs.protocol import Envs, first_seed
+from rollbook.envs.references import remembered, without_folders
+from rollbook.episodes.columns import keyed_by_name
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError, RollbookError, RunExistsError
+from rollbook.networks.torso import encoder_for
+from rollbook.rollouts.collector import Collector, player_for
+from rollbook.rollouts.players import Player
+from rollbook.runs.run import Run
+from rollbook.settings import Settings
+from rollbook.sinks.choosing import chosen_sinks
+from rollbook.sinks.terminal import TerminalSink
+from rollbook.training import checks, setup
+from rollbook.training.caching import keep_compiled_programs
+from rollbook.training.configure import configure
+from rollbook.training.loop import Callback, Loop, Position
+from rollbook.training.remembering import recipe_of, stored_config
+from rollbook.training.resuming import Resumption, Stored, UnusableError
+from rollbook.training.saver import Saver
+from rollbook.training.stopping import StopRequest
+from rollbook.training.tuned import sight_of
+
+TRAINING_STREAM = 1
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+
+
+@dataclass
+class Beginning:
+    """The learner and the envs, ready for an attempt's first step."""
+
+    state: Any
+    partial: Array | None
+    cut: Array | None = None  # Envs whose open episodes could not be brought back.
+    offline: Scalars | None = None
+
+
+@dataclass
+class Attempt:
+    algorithm: Algorithm
+    env: Any
+    eval_env: Any
+    given: dict[str, Any]
+    callback: Callback | None
+    folder: Callable[[], Path]  # Called only once all is checked, as it may make one.
+    stored: Stored | None
+
+    def __call__(self, last: Resumption | None) -> Loop:
+        """Returns the loop, when it has ended."""
+        stop_request = StopRequest()
+        try:
+            with ExitStack() as stack:
+                loop = self._train(last, stop_request, stack)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            raise RollbookError(f"{error.strerror}; make room, then resume the run") from None
+        stop_request.obey()
+        return loop
+
+    def _train(self, last: Resumption | None, stop_request: StopRequest, stack: ExitStack) -> Loop:
+        algorithm, settings = self.algorithm, configure(self.algorithm, self.env, self.given)
+        recipe, sinks = recipe_of(self.env, settings), chosen_sinks(settings.sinks)
+        at = self._position(last, settings)
+        keep_compiled_programs()
+        maker = setup.EnvMaker(settings, stack)
+        envs = maker.for_training(recipe)
+        algorithm.check_suits(envs.observation_space, envs.action_space)
+        sight = sight_of(encoder_for(envs.observation_space, settings.network))
+        settings = configure(algorithm, self.env, self.given, sight)
+        settings = dataclasses.replace(settings, num_envs=envs.num_envs)
+        config = stored_config(algorithm.name, self.env, settings, self.eval_env)
+        evaluator = maker.evaluator(recipe, self.eval_env, envs)
+        if evaluator and evaluator.envs is envs:
+            settings = dataclasses.replace(settings, eval_every=0)
+
+        learner = setup.make_learner(algorithm, settings, envs)
+        init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)
+        state = learner.init(init_rng, envs.num_envs)
+        actor = learner.policy(state)
+        checks.check_size(settings, envs, actor)
+        if evaluator and evaluator.envs is not envs:
+            checks.check_evaluation_envs(envs, evaluator.envs, actor)
+        player, rngs = player_for(envs, actor), (play_rng, learn_rng)
+        if last:
+            begun = _restored(learner, state, player, settings, last, *rngs)
+        else:
+            begun = _begun(learner, state, player, settings, envs, *rngs)
+
+        name = without_folders(remembered(self.env))
+        if settings.progress:
+            sinks.append(
+                TerminalSink(f"{without_folders(algorithm.name)} on {name}", settings.steps)
+            )
+        stack.enter_context(stop_request.listening())
+        run = self._open(config, last, tensorboard=settings.tensorboard, sinks=sinks)
+        # Some faults of an env show only at its first step.
+        kept = run.attempt or begun.offline
+        stack.callback(lambda: None if run.step or kept else run.folder.discard())
+        stack.enter_context(run)
+        columns = keyed_by_name(recipe.columns)
+        tracker = run.tracker(
+            envs.num_envs, columns=columns, reward=envs.reward, continues=bool(last)
+        )
+        collector = Collector(player, tracker, play_rng)
+        collector.note_start(begun.partial, begun.cut)
+        saver = Saver(run.folder, settings.checkpoint_every, at.step, last and last.name)
+        parts = learner, begun.state, collector, evaluator, run, learn_rng, self.callback
+        loop = Loop(name, settings, *parts, stop_request, saver, at)
+        if begun.offline:
+            run.log(begun.offline())
+            loop.save(must=False)
+        loop.train()
+        return loop
+
+    def _position(self, last: Resumption | None, settings: Settings) -> Position:
+        if last is None or self.stored is None:
+            return Position()
+        about = last.checkpoint.about
+        at = Position(*(about[field.name] for field in dataclasses.fields(Position)))
+        if settings.steps < min(at.step, self.stored.steps):
+            raise InputError(f"steps={settings.steps:,}, but the run has trained for {at.step:,}")
+        at.stopped &= settings.steps <= self.stored.steps
+        return at
+
+    def _open(self, config: dict[str, Any], last: Resumption | None, **outputs: Any) -> Run:
+        if self.stored is None:
+            return Run(self.folder(), config, **outputs)
+        self.stored.check_unchanged()  # Making the envs took time, and held no lock.
+        if last is None:
+            return Run(self.folder(), config, resume="restart", **outputs)
+        try:
+            run = Run(self.folder(), config, resume=last.snapshot.data["run"], **outputs)
+        except RunExistsError:
+            raise
+        except InputError as error:
+            raise UnusableError(str(error).partition(";")[0]) from None
+        last.warn_of_faults()
+        return run
+
+
+def _begun(
+    learner: Learner,
+    state: Any,
+    player: Player,
+    settings: Settings,
+    envs: Envs,
+    play_rng: np.random.Generator,
+    learn_rng: np.random.Generator,
+) -> Beginning:
+    state, offline = setup.with_first_weights(learner, state, settings, envs), None
+    if isinstance(learner, Pretraining):
+        state, offline = learner.pretrain(
+            state, setup.rehearsal(envs, settings, play_rng), learn_rng
+        )
+    seed = first_seed(settings.seed, TRAINING_STREAM)
+    partial = player.reset(learner.policy(state), seed, seed_each_episode=False)
+    return Beginning(state, partial, offline=offline)
+
+
+def _restored(
+    learner: Learner,
+    like: Any,
+    player: Player,
+    settings: Settings,
+    last: Resumption,
+    play_rng: np.random.Generator,
+    learn_rng: np.random.Generator,
+) -> Beginning:
+    data, step = last.snapshot.data, last.checkpoint.about["step"]
+    play_rng.bit_generator.state, learn_rng.bit_generator.state = (
+        data["collector"]["rng"],
+        data["rng"],
+    )
+    if (replay := getattr(learner, "replay", None)) is not None:
+        from rollbook.replay.saving import restore
+
+        restore(replay, data["replay"], last.snapshot.pieces)
+    state, seed = last.checkpoint.learner_state(like), first_seed(settings.seed, TRAINING_STREAM)
+    # Envs that must begin anew do not repeat the run's first episodes.
+    seed = first_seed(seed, step) if step else seed
+    cut, partial = player.restore(learner.policy(state), data["collector"]["player"], seed)
+    return Beginning(state, partial, cut if step else None)

@@ -122,7 +122,9 @@ def test_an_lstm_remembers_what_an_mlp_cannot_and_can_teach():
 def test_a_tiny_pixel_task_is_solved(algorithm, network, side):
     env = partial(PixelCue, side, continuous=algorithm == "sac-ae")
     settings = {"learning_rate": 1e-3, "network": network, "batch_size": 16, "anneal": False}
-    result = train(algorithm, env, steps=1024, learning_starts=256, policy_delay=1, **settings)
+    if algorithm == "sac-ae":
+        settings |= {"steps": 2048, "hidden": 64, "train_every": 2, "learning_starts": 512}
+    result = train(algorithm, env, **{"steps": 1024} | settings)
     assert score(result, env) == 1
     if algorithm == "sac-ae":
         errors = result.run.scalars["losses/reconstruction_loss"].values

@@ -164,9 +164,23 @@ def test_a_mask_as_an_input_leaves_only_legal_actions():
     assert actions.tolist() == [-2, -1, 0, 1, 2]
 
 
+def test_a_policy_trained_with_masks_takes_one_unless_told_not_to(command, monkeypatch):
+    saved_run(policy := policy_for(VECTOR, CHOICE))
+    assert list(rb.export(policy, "policy.onnx").inputs) == ["obs"]
+    policy.masked = True
+    assert list(rb.export(policy, "policy.onnx").inputs) == ["obs", "action_mask"]
+    monkeypatch.setattr(checkpoints.Checkpoint, "trusted_policy", lambda _: policy)
+    assert "action_mask" in command("export", "run")[1]
+    assert list(
+        json.loads(command("export", "run", "--no-action-mask", "--json")[1])["inputs"]
+    ) == ["obs"]
+
+
 def test_a_mask_in_the_observation_needs_no_option():
     space = spaces.Dict(action_mask=spaces.MultiBinary(5), seen=VECTOR)
-    rb.export(policy_for(space, CHOICE, Distributional), "policy.onnx")
+    policy = policy_for(space, CHOICE, Distributional)
+    policy.masked = True
+    rb.export(policy, "policy.onnx")
     obs = {"action_mask": np.eye(5, dtype=np.float32)[::-1].copy(), "seen": observed(VECTOR, 5)}
     assert run(**named(obs))[0].tolist() == [2, 1, 0, -1, -2]
 
@@ -231,6 +245,13 @@ def test_the_command_on_a_trained_run(command):
     np.testing.assert_allclose(run(result["path"], obs=obs)[0], wanted, atol=1e-5)
     with pytest.raises(rb.InputError, match="if you trust that code"):
         rb.export("run")
+
+
+def test_an_off_policy_checkpoint_exports_its_actor():
+    settings = {"steps": 16, "hidden": (8,), "buffer_size": 64, "eval_episodes": 0}
+    trained = rb.train("sac", "Pendulum-v1", out="run", **settings).policy
+    obs = observed(spaces.Box(-1, 1, (3,)), 9)
+    np.testing.assert_allclose(run(rb.export("run").path, obs=obs)[0], trained(obs), atol=1e-5)
 
 
 def test_a_policy_stored_in_format_1_exports():

@@ -12,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="FILE", help="Default: RUN/policy.onnx.")
     parser.add_argument("--checkpoint", default="latest", metavar="latest|previous|best")
     parser.add_argument(
-        "--action-mask", action="store_true", help="Add an input that marks the legal actions."
+        "--action-mask",
+        action=argparse.BooleanOptionalAction,
+        help="An input that marks the legal actions. Default: if the policy was trained with one.",
     )
 
 

@@ -41,13 +41,14 @@ def export(
     out: PathLike | None = None,
     *,
     checkpoint: str | None = None,
-    action_mask: bool = False,
+    action_mask: bool | None = None,
     network: Any = None,
 ) -> Exported:
     """Write a policy, or a run's, as ONNX: raw observations in, and the best actions out.
 
     Nothing is written unless onnxruntime agrees with the policy. `out` is by default policy.onnx in
-    the run. `action_mask` adds an input of legal actions; `network` is as for `load_policy`.
+    the run. `action_mask` adds an input of legal actions, by default if the policy was trained with
+    masks that are not in its observations. `network` is as for `load_policy`.
     """
     jax, _, _ = (require(name, "onnx") for name in ("jax", "onnx", "onnxruntime"))
     if isinstance(policy, str | os.PathLike):

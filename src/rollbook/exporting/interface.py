@@ -27,17 +27,21 @@ class _Revealing:
 
 
 class Interface:
-    def __init__(self, policy: Policy, action_mask: bool):
+    def __init__(self, policy: Policy, action_mask: bool | None):
         self.network = network = policy.program
         self.discrete = not isinstance(network.head, Controls)
         if action_mask and not self.discrete:
             raise InputError("action_mask cannot take effect: this policy's actions are continuous")
-        self._action_mask = action_mask
         self._params = network.unpack(tree_map(np.asarray, policy.params))
         self._parts = {".".join(map(str, ("obs", *p.path))): p for p in network.encoder.parts}
         if len(self._parts) < len(network.encoder.parts):
             raise InputError("two parts of the observation would have one name; rename a key")
         self._mask_parts = [k for k, p in self._parts.items() if p.path[:1] == ("action_mask",)]
+        if action_mask is None:
+            action_mask = (
+                getattr(policy, "masked", False) and self.discrete and not self._mask_parts
+            )
+        self._action_mask = action_mask
 
     def __call__(self, inputs: Mapping[str, Any], xp: Any, noise: Any = None) -> dict[str, Any]:
         """With no `noise`, the best actions."""

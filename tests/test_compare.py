@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from made_runs import imported, make_run, make_smoothed_run, rewrite
 
@@ -46,6 +47,57 @@ def test_bookkeeping_does_not_split_groups():
         return own | {"algorithm": "ppo", "gamma": [1, 1.0][i], "imported": imported(source=str(i))}
 
     assert labelled(config(0), config(1)) == [("ppo", 2)]
+
+
+@pytest.mark.parametrize(
+    "key", ["env_kwargs.track", "env_kwargs.level_seed", "lora.rank", "net.output", "data.workers"]
+)
+def test_a_bookkeeping_word_inside_a_table_is_a_setting(key):
+    table, name = key.split(".")
+    assert labelled({table: {name: 1}}, {table: {name: 2}}) == [(f"{key}=1", 1), (f"{key}=2", 1)]
+
+
+def test_workers_are_a_setting_only_against_time():
+    for workers in (0, 4):
+        rewrite(make_run(f"runs/{workers}", [1, 2], workers=workers), "time", [1.0, 2.0])
+    assert [group["count"] for group in groups("runs")] == [2]
+    assert [group["label"] for group in groups("runs", x="time")] == ["workers=0", "workers=4"]
+
+
+def test_an_import_is_told_from_our_run_by_its_format():
+    ours = {"algorithm": "ppo", "num_envs": 8, "activation": "tanh"}
+    theirs = {"algorithm": "ppo", "imported": imported()}
+    assert labelled(ours, ours, theirs) == [("ppo", 2), ("ppo, imported=tensorboard", 1)]
+
+
+@pytest.mark.parametrize("key", ["init_from", "teacher"])
+def test_repeats_that_each_start_from_their_own_run_get_a_hint(key):
+    labelled(*({"algorithm": "ppo", "seed": seed, key: f"old/{seed}"} for seed in range(2)))
+    assert f"differ in {key} stand in groups of one" in notes("runs")
+    assert "groups of one" not in notes("runs", group_by=key)
+    assert groups("runs", group_by="algorithm")[0]["count"] == 2
+
+
+def test_a_run_that_was_extended_is_named():
+    for name, first, resume in [("longer", 1, True), ("same", 2, True), ("anew", 1, "restart")]:
+        make_run(f"runs/{name}", [1], steps=first)
+        with rb.Run(f"runs/{name}", {"steps": 2}, resume=resume) as run:
+            run.tracker(1).step(1, True, False)
+    assert "differ from a fresh run's: longer." in notes("runs")
+
+
+def test_a_count_of_episodes_is_labelled_and_never_set_against_steps():
+    Path("logs").mkdir()
+    for name, header in {"a": "episode", "b": "step"}.items():
+        rows = "".join(f"{number},{number}\n" for number in range(1, 21))
+        Path(f"logs/{name}.csv").write_text(f"{header},reward\n{rows}")
+    done = rb.import_runs("logs", "runs")
+    (group,) = groups(done)
+    assert (group["count"], group["mean"], group["window"]) == (2, 19.5, "episodes 18 to 20")
+    alone = rb.compare(done.imported[0])
+    assert alone.to_dict()["x"] == alone.figure("curves").axes[0].get_xlabel() == "episodes"
+    with pytest.raises(rb.InputError, match="runs/a and runs/b gave neither steps nor lengths"):
+        rb.compare("runs", make_run("ours", [1] * 20))
 
 
 def test_a_label_holds_only_what_the_rest_of_it_does_not_determine():
@@ -175,6 +227,26 @@ def test_evaluations_are_scored_whole_at_their_own_steps():
     assert "scored as early as step 10" in notes("a", "c", evaluations=True)
 
 
+def test_ends_a_few_steps_apart_are_the_same_end():
+    make_run("a", [0] * 200, evaluations={100: [1], 200: [9]}, lr=1)
+    make_run("b", [0] * 198, evaluations={100: [1], 198: [7]}, lr=2)
+    make_run("c", [0] * 300, evaluations={100: [1], 201: [5], 300: [99]}, lr=3)
+    for until in (None, 200):
+        found = groups("a", "b", "c", evaluations=True, until=until)
+        assert [group["mean"] for group in found] == [9, 7, 5]
+    assert len(groups("a", "b", until=200)) == 2
+    assert "Left out a and b" in notes("a", "b", "c", evaluations=True, until=210)
+
+
+def test_evaluations_stand_under_the_env_that_they_were_played_in():
+    for name, envs in enumerate([("A", "B"), ("A", "C"), ("B", None)]):
+        make_run(f"runs/{name}", [1], evaluations={1: [1]}, env=envs[0], eval_env=envs[1])
+    found = [(group["env"], group["label"]) for group in groups("runs", evaluations=True)]
+    assert [env for env, _ in found] == ["B", "B", "C"]
+    assert [label for _, label in found[:2]] == ["train_env=A", "train_env=B"]
+    assert [(group["env"], group["count"]) for group in groups("runs")] == [("A", 2), ("B", 1)]
+
+
 def test_shaped_smoothed_and_approximate_runs_are_named():
     make_run("runs/raw", [1] * 20, algorithm="ppo")
     make_run("runs/rough", [3] * 20, algorithm="ppo", imported=imported(approximate_steps=True))
@@ -182,13 +254,14 @@ def test_shaped_smoothed_and_approximate_runs_are_named():
     make_smoothed_run("runs/means", {10: 5, 19: 6, 20: 7, 30: 8}, algorithm="ppo")
     found = groups("runs", out="report.html")
     assert [(g["label"], g["mean"], g["episodes"]) for g in found] == [
-        ("ppo", 2, 4),
+        ("ppo", 1, 2),
         ("ppo (shaped reward)", 50, 2),
-        ("ppo (smoothed means)", 7, 0),
+        ("ppo, imported=tensorboard", 3, 2),
+        ("ppo, imported=tensorboard (smoothed means)", 7, 0),
     ]
-    assert found[2]["curve"]["mean"] == [5, 6, 7]
+    assert found[3]["curve"]["mean"] == [5, 6, 7]
     page = Path("report.html").read_text("utf-8")
-    for part in ("steps (approximate)", "no episodes", "ppo (smoothed means) (1 run)"):
+    for part in ("steps (approximate)", "no episodes", "(smoothed means) (1 run)"):
         assert part in page
     assert "only smoothed mean returns" in notes("runs", metric="length")
     alone = rb.compare("runs/means")
@@ -199,7 +272,7 @@ def test_shaped_smoothed_and_approximate_runs_are_named():
 
 def test_what_an_imported_log_lacks_is_not_made_up():
     for name in "ab":
-        rewrite(make_run(name, [1, 2], imported=imported()), "length", [0, 0])
+        rewrite(make_run(name, [1, 2], imported=imported()), "length", pa.nulls(2, pa.int64()))
     assert "name no seed are taken as repeats: a and b" in notes("a", "b")
     with pytest.raises(rb.InputError, match="no training episodes with a finite length"):
         rb.compare("a", metric="length")

@@ -153,7 +153,7 @@ def test_non_finite_returns_are_excluded_and_spoil_no_other():
 def test_a_missing_length_shifts_no_other():
     cleanrl([(8, 1, 4), (8, 2, 3), (12, 3, None), (14, None, 9), (20, 4, 6), (20, 5, None)])
     report, data = imported()
-    assert data.episodes.lengths.tolist() == [4, 3, 0, 6, 0]
+    assert data.table("episodes")["length"].to_pylist() == [4, 3, None, 6, None]
     assert "no length for 2 episodes" in report.notes[0]
 
 
@@ -288,7 +288,7 @@ def test_a_folder_of_runs_imports_each_whatever_becomes_of_the_others(command):
     cleanrl([], "logs")
     status, _, error = command("import", "logs", "--out", "runs")
     assert (status, Path("runs").exists()) == (2, False)
-    assert "3 runs ('crashed', 'ppo/2', 'ppo/10')" in error
+    assert "3 runs ('crashed', 'ppo/2' and 'ppo/10')" in error
     status, out, error = command(
         "import", "logs", "--out", "runs", "--each", "--json", "--env", "E"
     )

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from toys import needs, pairs
 
 import rollbook as rb
+from rollbook.importing.events import read_events
 from rollbook.importing.placing import unique_steps
 
 CLEAN = "step,return,length,level,won\n999,1234.5,1000,a b,true\n1019,-0.25,20,é,false\n"
@@ -77,7 +79,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(how):
     [
         ("", "is empty"),
         ("return,length\n", "no finished episodes"),
-        ("x,y\n1,2\n", "--returns.*'x', 'y'"),
+        ("x,y\n1,2\n", "--returns.*'x' and 'y'"),
         ("1,2\n3,4\n", "--returns"),
         ('title\n\nreturn,note\n1,"a\nb"\n\nabc,7\n', "line 7: return is 'abc', which is not a n"),
         ("return;length\n1,5;2\n2.5;3\n", "line 3: return is '2.5'"),
@@ -92,6 +94,16 @@ def test_a_file_as_people_save_it_gives_the_clean_result(how):
         ("step,reward,done\n0,1,False\n1,1,True\n", "a row for each step"),
         ("episode,reward\n0,1\n0,1\n0,1\n1,1\n1,1\n", "a row for each step"),
         ("seed,step,return\n0,5,1\n0,9,1\n1,4,1\n1,8,1\n", "several runs, which differ in seed"),
+        ("step,reward,terminated,truncated\n0,1,0,0\n1,1,0,1\n", "a row for each step"),
+        ("reward,is_terminal\n1,false\n1,false\n1,true\n", "a row for each step"),
+        ("steps,reward,terminal\n" + "1,1,0\n2,1,0\n3,1,1\n" * 2, "a row for each step"),
+        ("env,episode,return\nA,0,1\nA,1,1\nB,0,1\nB,1,1\n", "differ in env"),
+        ("env_id,step,return\nA,5,1\nB,5,1\nA,9,1\nB,9,1\n", "differ in envid"),
+        ("method,episode,return\na,0,1\na,1,1\nb,0,1\nb,1,1\n", "differ in method"),
+        ("method,return\na,1\nb,1\na,1\nb,1\n", "differ in method"),
+        ("lr,episode,return\n1,0,1\n1,1,1\n2,0,1\n2,1,1\n", "differ in lr"),
+        ("seed,return,length\n0,1,5\n0,1,5\n1,1,5\n1,1,5\n", "differ in seed"),
+        ("step,return\n50,1\n10,2\n90,3\n30,4\n", "'step' could hold lengths, or steps"),
         ("mean_reward\n1\n", "means but no steps"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
@@ -120,17 +132,130 @@ def test_the_decimal_mark_can_be_given(decimal, value):
         ("reward,steps\n1,7\n2,7\n3,7\n", [6, 13, 20], [7, 7, 7], True),
         ("reward,timesteps,l\n1,8,4\n2,8,4\n3,12,2\n", [7, 8, 12], [4, 4, 2], True),
         ("reward,step,l\n1,9,10\n2,,10\n3,29,10\n", [9, 19, 29], [10, 10, 10], True),
-        ("reward,step\n1,10\n2,10\n3,22\n", [9, 10, 22], [0, 0, 0], False),
-        ("reward\n1\n2\n3\n", [0, 1, 2], [0, 0, 0], False),
+        ("reward,step\n1,10\n2,10\n3,22\n", [9, 10, 22], [None] * 3, False),
+        ("reward\n1\n2\n3\n", [0, 1, 2], [None] * 3, False),
     ],
 )
 def test_what_a_file_lacks_is_worked_out_or_said(text, steps, lengths, balanced):
     report, data = imported(text)
     assert data.episodes.returns.tolist() == [1, 2, 3]
-    assert (data.episodes.steps.tolist(), data.episodes.lengths.tolist()) == (steps, lengths)
+    assert data.episodes.steps.tolist() == steps
+    assert data.table("episodes")["length"].to_pylist() == lengths
     assert data.config["imported"]["approximate_steps"]
     assert data.books.balanced == balanced
     assert balanced or "cannot balance" in report.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "seed,return\n0,1\n1,2\n0,3\n1,4\n",
+        '#{"t_start": 1}\nr,l,t,task\n1,5,1,A\n2,5,2,A\n3,5,3,B\n4,5,4,B\n',
+        "seed,episode,return\n0,0,1\n0,1,2\n1,2,3\n1,3,4\n",
+        "env,episode,return\n0,0,1\n1,0,2\n0,1,3\n1,1,4\n",
+        "task,global_step,return\nA,8,1\nB,8,2\nA,16,3\nB,24,4\n",
+        "episode,step,return,done\n0,9,1,0\n1,5,2,1\n2,9,3,0\n3,5,4,1\n",
+        "step,return,terminated\n9,1,0\n19,2,0\n29,3,0\n35,4,1\n",
+        "return,terminated,truncated\n1,0,1\n2,0,1\n3,0,1\n4,1,0\n",
+    ],
+)
+def test_the_episodes_of_one_run_are_not_taken_for_steps_or_for_several_runs(text):
+    assert imported(text)[1].episodes.returns.tolist() == [1, 2, 3, 4]
+
+
+NUMBERS = np.arange(300)
+LENGTHS = np.random.default_rng(0).integers(10, 200, 300)
+TOTALS = LENGTHS.cumsum()
+ORDERS = {
+    "as written": NUMBERS,
+    "newest first": NUMBERS[::-1],
+    "by length": LENGTHS.argsort(),
+}
+
+
+def table(rows=NUMBERS, **columns):
+    """Each episode's return is its number."""
+    columns = {"reward": NUMBERS, **columns}
+    lines = zip(*(values[rows] for values in columns.values()), strict=True)
+    return "\n".join(",".join(map(str, line)) for line in [columns, *lines])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("name", ["step", "total_steps", "timesteps"])
+@pytest.mark.parametrize("role", ["lengths", "steps"])
+def test_values_and_not_names_tell_steps_from_lengths(role, name, order):
+    values = {"lengths": LENGTHS, "steps": TOTALS - 1}[role]
+    report, data = imported(table(ORDERS[order], episode=NUMBERS, **{name: values}))
+    assert report.read_from == {"returns": "reward", role: name}
+    assert data.episodes.returns.tolist() == NUMBERS.tolist()
+    assert data.episodes.steps.tolist() == (TOTALS - 1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "role"),
+    [
+        (LENGTHS, "lengths"),
+        (np.full(300, 200), "lengths"),
+        ((NUMBERS * 10 + 10).clip(max=200), "lengths"),
+        ((200 - NUMBERS * 10).clip(min=14), "lengths"),
+        (TOTALS[::-1], "steps"),
+        (TOTALS - 5000 * (NUMBERS > 200), "steps"),
+        ((NUMBERS // 50 + 1) * 2048, "steps"),
+        (TOTALS + np.roll(LENGTHS, 7) * 3, "steps"),
+    ],
+    ids=["noisy", "level", "limited", "solved", "reversed", "resumed", "batched", "out of turn"],
+)
+@pytest.mark.parametrize("name", ["step", "timesteps"])
+def test_a_clock_is_known_without_numbered_episodes(name, values, role):
+    assert imported(table(**{name: values}))[0].read_from[role] == name
+
+
+def test_a_length_and_a_clock_may_both_have_a_name_of_steps():
+    report, data = imported(table(step=LENGTHS, total_steps=TOTALS - 1))
+    assert report.read_from == {"returns": "reward", "lengths": "step", "steps": "total_steps"}
+    assert data.books == rb.Books(TOTALS[-1], finished=TOTALS[-1])
+
+
+def test_steps_that_begin_again_under_rising_episodes_are_added_up():
+    steps = TOTALS - TOTALS[199] * (NUMBERS >= 200)
+    report, data = imported(table(episode=NUMBERS, timesteps=steps))
+    assert data.episodes.returns.tolist() == NUMBERS.tolist()
+    assert data.episodes.steps.tolist() == TOTALS.tolist()
+    assert "begin again 1 time" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("order", "columns", "kept_as"),
+    [
+        ("as written", {"time": LENGTHS / 4}, "source_time"),
+        ("by length", {"time": LENGTHS / 4, "episode": NUMBERS}, "source_time"),
+        ("by length", {"time": TOTALS / 4, "episode": NUMBERS}, "time"),
+        ("by length", {"time": TOTALS / 4, "step": TOTALS}, "time"),
+        ("by length", {"time": 1.7e9 + TOTALS / 4}, "time"),
+        ("newest first", {"time": TOTALS / 4}, "time"),
+    ],
+)
+def test_only_a_time_that_is_a_clock_orders_a_run(order, columns, kept_as):
+    episodes = imported(table(ORDERS[order], length=LENGTHS, **columns))[1].episodes
+    assert episodes.returns.tolist() == NUMBERS.tolist()
+    assert np.diff(episodes[kept_as]).tolist() == np.diff(columns["time"]).tolist()
+    assert np.isnan(episodes["time"]).all() == (kept_as != "time")
+
+
+def test_no_reader_averages_an_unknown_length(command):
+    _, data = imported("reward,length\n1,100\n2,\n,\n3,50\nnan,\n")
+    (file,), (events,) = data.path.glob("episodes/*"), data.path.glob("tensorboard/*")
+    assert pq.ParquetFile(file).read()["length"].to_pylist() == [100, None, 50]
+    assert data.table("excluded")["length"].to_pylist() == [None]
+    assert data.episodes.summary("length").mean == 75
+    assert data.episodes.to_arrow()["length"].to_pylist() == [100, None, 50]
+    assert (data.books.finished, data.books.invalid) == (150, 0)
+    assert "mean 75, 50 to 100" in command("show", data.path)[1]
+    assert rb.compare(data, metric="length", last=9).runs[0].score == 75
+    curves = {tag: each.values.tolist() for tag, each in read_events(events, []).scalars.items()}
+    assert curves == {"charts/episodic_return": [1, 2, 3], "charts/episodic_length": [100, 50]}
+    rb.Run(data.path, resume=True).close()
+    assert rb.read(data.path).table("episodes")["length"].to_pylist() == [100, None, 50]
 
 
 def test_steps_become_unique_and_move_no_further_than_they_must():

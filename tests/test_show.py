@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from made_runs import episodes_of, imported, make_run, make_smoothed_run, rewrite
+from matplotlib.figure import Figure
 from scipy import stats
 from toys import needs
 
@@ -60,10 +62,64 @@ def test_approximate_steps_are_named(command):
 
 
 def test_lengths_that_a_log_lacked_are_not_counted_as_zero(command):
-    rewrite(make_run("run", [1, 2], 5, imported=imported()), "length", [0, 5])
+    rewrite(make_run("run", [1, 2], 5, imported=imported()), "length", [None, 5])
     out = command("show", "run")[1]
     assert "mean 5, 5 to 5" in out
     assert "lengths add up to 5, not 10 steps" in out
+
+
+def test_an_import_shows_its_notes_and_claims_no_time_or_steps(command):
+    Path("log.csv").write_text("episode,reward\n1,5\n2,7\n")
+    notes = rb.import_run("log.csv", "run").notes
+    out = command("show", "run")[1]
+    for part in ("finished at episode 2\n", "mean return, episodes 0 to 2", f"note: {notes[0]}"):
+        assert part in out
+    found = json.loads(command("show", "run", "--json")[1])
+    assert (found["seconds"], found["counts_episodes"], found["import_notes"]) == (
+        None,
+        True,
+        notes,
+    )
+    assert rb.read("run").episodes.plot(ax=Figure().subplots()).get_xlabel() == "episode"
+
+
+def test_ranks_are_not_averaged_but_a_users_column_of_that_name_is(command):
+    shutil.copytree(Path(__file__).parent / "stored/format-1/two-ranks", "shared")
+    assert "  rank" not in command("show", "shared")[1]
+    make_run("own", [1, 2], info={"rank": [1, 4]})
+    assert "mean 2.5, 1 to 4" in command("show", "own")[1]
+
+
+def test_only_the_columns_that_are_shown_are_read(command, monkeypatch):
+    make_run("run", [1, 2], info={"won": [True, False]})
+    read, found = pq.ParquetFile.read, []
+
+    def noting(*arguments):
+        found.append(table := read(*arguments))
+        return table
+
+    monkeypatch.setattr(pq.ParquetFile, "read", noting)
+    assert command("show", "run")[0] == 0
+    assert [table.column_names for table in found if len(table) == 2] == [
+        ["step", "episode_return", "length", "won"]
+    ]
+
+
+@needs("jax")
+def test_eval_uses_the_runs_eval_env_and_takes_a_checkpoints_file(command):
+    Path("far.py").write_text("import toys\ndef make(): return toys.Target(300)\n")
+    settings = {"steps": 64, "rollout_steps": 8, "eval_episodes": 1, "eval_env": "far.py:make"}
+    rb.train("ppo", "toys:Target", out="run", **settings)
+
+    def scored(*flags):
+        return json.loads(command("eval", *flags, "--json", "--episodes", 2)[1])
+
+    assert -200 <= scored("run")["mean"] <= -100
+    best = scored("run", "--checkpoint", "best")
+    assert scored("run/checkpoints/best.safetensors") == best
+    shutil.copy("run/checkpoints/best.safetensors", ".")
+    assert scored("best.safetensors", "--env", "far.py:make")["returns"] == best["returns"]
+    assert "pass --env" in command("eval", "best.safetensors")[2]
 
 
 @needs("jax")

@@ -4,6 +4,7 @@ import html
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,13 +12,21 @@ from typing import TYPE_CHECKING, Any
 from rollbook.analysis import plain, wording
 from rollbook.analysis.aggregating import aggregate, read_reference
 from rollbook.analysis.finding import find_runs
-from rollbook.analysis.grouping import Grouping, checked_keys, env_names, split, value_of
-from rollbook.analysis.loading import RETURN, Entry, Measure, UnusableError, survey
+from rollbook.analysis.grouping import (
+    Grouping,
+    checked_keys,
+    env_names,
+    in_evaluation_envs,
+    split,
+    value_of,
+)
+from rollbook.analysis.loading import RETURN, SLACK, Entry, Measure, UnusableError, survey
 from rollbook.analysis.notes import notes_on
 from rollbook.analysis.results import Results
 from rollbook.analysis.scoring import score_env
 from rollbook.errors import InputError, unknown
 from rollbook.runs.folder import PathLike, replacing
+from rollbook.text import listed
 
 if TYPE_CHECKING:
     from rollbook.analysis.figures import Sheet
@@ -92,19 +101,21 @@ def compare(
 ) -> Comparison:
     """Compare runs, with those that differ only in their seed as repeats.
 
-    `runs` are run folders, folders that hold runs at any depth, what `read` or `train` returned, or
-    lists of those. `metric` is a column of the training episodes, or of the `evaluations`. `x` is
-    "steps" or "time". Each env's runs are cut to their common range, or to `until`. A run's final
-    score covers the last tenth of that range, its `last` episodes there, or its last evaluation.
-    `reference` gives by env the scores that normalise to 0 and 1. `out` and `figure` are passed to
-    `Comparison.save`.
+    `runs` are run folders, folders that hold runs at any depth, what `read`, `train` or an import
+    returned, or lists of those. `metric` is a column of the training episodes, or of the
+    `evaluations`. `x` is "steps" or "time". Each env's runs are cut to their common range, or to
+    `until`. A run's final score covers the last tenth of that range, its `last` episodes there, or
+    its last evaluation. `reference` gives by env the scores that normalise to 0 and 1. `out` and
+    `figure` are passed to `Comparison.save`.
     """
     measure = Measure(RETURN if metric == "return" else metric, evaluations, x, last)
     _check(measure, until, out, figure)
     given = None if reference is None else read_reference(reference)
     entries, left_out = _survey(find_runs(_paths(runs)), measure, until)
+    measure = replace(measure, counts_episodes=_count_episodes(entries))
+    entries = in_evaluation_envs(entries) if evaluations else entries
     keys = checked_keys(entries, [group_by] if isinstance(group_by, str) else group_by)
-    grouping = Grouping(env_names(entries, keys), evaluations)
+    grouping = Grouping(env_names(entries, keys), measure)
     groups = grouping.groups(keys)
     labels = {run: label for label, own in groups.items() for run in own}
 
@@ -126,7 +137,7 @@ def compare(
         if label in used
     }
     across = aggregate(envs, list(settings), given)
-    notes = notes_on(envs, across, grouping, left_out, measure)
+    notes = notes_on(envs, across, grouping, left_out, measure, bool(keys))
     comparison = Comparison(measure, settings, envs, across, notes)
     if out is not None:
         comparison.save(out, figure)
@@ -163,7 +174,7 @@ def _paths(runs: Iterable[Any]) -> Iterable[PathLike]:
         if isinstance(path := getattr(run, "path", run), str | os.PathLike):
             yield path
         elif isinstance(run, Iterable):
-            yield from _paths(run)
+            yield from _paths(getattr(run, "imported", run))
         else:
             raise InputError(f"compare() takes runs or their folders, not {type(run).__name__}")
 
@@ -176,14 +187,25 @@ def _survey(
     for name, path in paths.items():
         try:
             entry = survey(name, path, measure)
-            if until and entry.end < until:
-                raise UnusableError(f"ended before {measure.place(until)}")
+            if until and entry.end < until * (1 - SLACK):
+                own = replace(measure, counts_episodes=entry.counts_episodes)
+                raise UnusableError(f"ended before {own.place(until)}")
             entries.append(entry)
         except UnusableError as error:
             left_out[name] = str(error)
     if not entries:
         raise _nothing_left(left_out)
     return entries, left_out
+
+
+def _count_episodes(entries: Sequence[Entry]) -> bool:
+    names = [entry.name for entry in entries if entry.counts_episodes]
+    if 0 < len(names) < len(entries):
+        raise InputError(
+            f"the other runs count env steps, but the logs of {listed(names)} gave neither steps "
+            "nor lengths, so they count episodes; compare them apart, or import with --lengths"
+        )
+    return bool(names)
 
 
 def _nothing_left(left_out: dict[str, str]) -> InputError:

@@ -10,21 +10,26 @@ from rollbook.text import printable
 
 ENV_KEYS = ("env", "env_id", "env_name", "gym_id", "env.id", "env.name", "task")
 ALGORITHM_KEYS = ("algorithm", "algo", "alg", "method", "exp_name", "algorithm.name")
+BUDGET_KEYS = ("steps", "total_timesteps")
+FORMAT_KEY = "imported.format"
 
 # Keys that tell where a run went, how it was watched or which repeat it is, but not what it did.
 _BOOKKEEPING = re.compile(
     r"""
     (imported|env_literals|columns|sinks|wandb|mlflow)([._].*)?
+    # Inside a table these may mean anything, as in lora.rank.
+    | rank | out | output | progress | track | resume | workers | timestamp | step_cap
+    | target_return
     | (.*\.)? (
-        (.*_)?seeds? | rank | out | output | progress | verbose | track | resume | workers
-        | ray_address | tensorboard(_log)? | checkpoint_every | eval_every | eval_episodes
-        | step_cap | target_return | capture_video | save_model | upload_model | hf_entity
+        (.*_)?seeds? | verbose | ray_address | tensorboard(_log)? | checkpoint_every | eval_every
+        | eval_episodes | capture_video | save_model | upload_model | hf_entity
         | (out|output|log|save|run|checkpoint|video|results?)_?(dir|path|folder)
-        | (run|job|trial)_(name|id) | start_time | timestamp | hostname
+        | (run|job|trial)_(name|id) | start_time | hostname
     )
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_ENV_ARGUMENT = re.compile(r"(^|\.)env_(kwargs|config|args)\.")
 
 
 class Origin(NamedTuple):
@@ -54,7 +59,7 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def can_matter(key: str) -> bool:
-    return not _BOOKKEEPING.fullmatch(key)
+    return bool(_ENV_ARGUMENT.search(key)) or not _BOOKKEEPING.fullmatch(key)
 
 
 def as_text(value: Any) -> str:

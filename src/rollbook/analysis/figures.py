@@ -12,6 +12,7 @@ from matplotlib.lines import Line2D
 from rollbook.analysis import panels, wording
 from rollbook.analysis.panels import INK, MUTED, RULE
 from rollbook.analysis.results import Results
+from rollbook.text import counted
 
 COLUMNS = 3
 # Sizes are in inches.
@@ -120,7 +121,7 @@ def _legend_texts(results: Results) -> list[str]:
     for group in (group for env in results.envs for group in env.groups):
         counts[group.label].add(len(group.runs))
     return [
-        f"{label} ({f'{min(own)} to ' * (len(own) > 1)}{wording.counted(max(own), 'run')})"
+        f"{label} ({f'{min(own)} to ' * (len(own) > 1)}{counted(max(own), 'run')})"
         for label, own in counts.items()
     ]
 

@@ -3,12 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
-from rollbook.analysis.configs import ALGORITHM_KEYS, ENV_KEYS, as_text, can_matter
-from rollbook.analysis.loading import Entry
+from rollbook.analysis.configs import (
+    ALGORITHM_KEYS,
+    BUDGET_KEYS,
+    ENV_KEYS,
+    FORMAT_KEY,
+    as_text,
+    can_matter,
+)
+from rollbook.analysis.loading import Entry, Measure
 from rollbook.envs.references import without_folders
 from rollbook.errors import unknown
+from rollbook.text import natural
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -21,7 +30,6 @@ _PLACES: dict[str, Callable[[Entry], str]] = {
     "folder": lambda run: run.name.rpartition("/")[0] or as_text(run.path.parent.name),
 }
 _BARE = ("algorithm", "env", *_PLACES)
-_BUDGETS = ("steps", "total_timesteps")
 
 
 def split(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -51,6 +59,21 @@ def checked_keys(runs: Sequence[Entry], names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(keys))
 
 
+def in_evaluation_envs(runs: list[Entry]) -> list[Entry]:
+    """With the env that scored each run as its env, and the one it trained in as `train_env`."""
+
+    def moved(run: Entry) -> Entry:
+        trained, scored = run.config.get("env"), run.config.get("eval_env")
+        if not isinstance(scored, str) or not scored:
+            scored = trained
+        elif scored.startswith("<"):  # It had no name, so it may differ from env to env.
+            scored = f"eval_env of {without_folders(trained or UNNAMED_ENV)}"
+        envs = {"env": scored and as_text(scored), "train_env": trained}
+        return replace(run, config=run.config | envs)
+
+    return list(map(moved, runs)) if any(run.config.get("eval_env") for run in runs) else runs
+
+
 def env_names(runs: Sequence[Entry], group_by: Sequence[str]) -> dict[Entry, str]:
     """The env of each run. Runs that name none join the others, if those share one."""
     named = list(dict.fromkeys(run.config["env"] for run in runs if run.config.get("env")))
@@ -66,11 +89,12 @@ def env_names(runs: Sequence[Entry], group_by: Sequence[str]) -> dict[Entry, str
 class Grouping:
     """Settings count only where they differ within an env, since each env may have its preset."""
 
-    def __init__(self, envs: dict[Entry, str], evaluations: bool):
+    def __init__(self, envs: dict[Entry, str], measure: Measure):
         self.envs = envs
         keys = dict.fromkeys(key for run in envs for key in run.config)
-        unused = {"env"} if evaluations else {"env", "eval_deterministic"}
-        self._keys = [key for key in keys if can_matter(key) and key not in unused]
+        unused = {"env", "eval_env"} | (set() if measure.evaluations else {"eval_deterministic"})
+        used = {FORMAT_KEY} | ({"workers"} if measure.x == "time" else set())
+        self._keys = [key for key in keys if key in used or (can_matter(key) and key not in unused)]
 
     def differing(self, runs: Sequence[Entry]) -> list[str]:
         envs = len({self.envs[run] for run in runs})
@@ -83,7 +107,7 @@ class Grouping:
         else:
             by_name = split(runs, lambda run: run.config.get("algorithm") or "unnamed")
             found = {
-                (*[("algorithm", name)] * (len(by_name) > 1 or not parts), *parts): repeats
+                _named(name, parts, len(by_name) > 1): repeats
                 for name, own in by_name.items()
                 for parts, repeats in self._told_apart(own)
             }
@@ -100,10 +124,17 @@ class Grouping:
     def _told_apart(self, runs: list[Entry]) -> Iterator[tuple[Parts, list[Entry]]]:
         """Split by the most telling key, then each part again, until only repeats are left."""
 
-        def dullness(key: str) -> tuple[bool, bool, int, int]:
+        def dullness(key: str) -> tuple[bool, bool, bool, int, int]:
             is_name = all(isinstance(run.config.get(key), str) for run in runs)
             values = len({value_of(run, key) for run in runs})
-            return key in _BUDGETS, not is_name, -self._cells(runs, key), values
+            # An imported config lacks most keys of ours, which says nothing of how it was run.
+            return (
+                key != FORMAT_KEY,
+                key in BUDGET_KEYS,
+                not is_name,
+                -self._cells(runs, key),
+                values,
+            )
 
         if not (keys := self.differing(runs)):
             yield (), runs
@@ -128,6 +159,14 @@ class Grouping:
         return len({(self.envs[run], value_of(run, key)) for run in runs})
 
 
+def _named(algorithm: str, parts: Parts, several: bool) -> Parts:
+    """The algorithm goes without saying only where settings alone tell the groups apart."""
+    if parts and parts[0][0] == FORMAT_KEY:
+        source = parts[0][1]
+        return ("algorithm", algorithm), *[("imported", source)] * (source != "none"), *parts[1:]
+    return *[("algorithm", algorithm)] * (several or not parts), *parts
+
+
 def _caveat(run: Entry) -> str:
     return " (smoothed means)" * run.smoothed + " (shaped reward)" * run.shaped
 
@@ -147,4 +186,4 @@ def _order(value: str) -> tuple[float, str]:
     """Numbers by size, then text, in which digits count as numbers too."""
     if re.fullmatch(r"-?\d+(\.\d+)?(e[-+]\d+)?", value):
         return float(value), ""
-    return float("inf"), re.sub(r"\d+", lambda digits: digits[0].zfill(20), value)
+    return float("inf"), natural(value)

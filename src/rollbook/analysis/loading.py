@@ -1,5 +1,6 @@
 """Reading one column of one run."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,13 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rollbook.analysis.configs import flattened, origin_of, shown
+from rollbook.analysis.configs import BUDGET_KEYS, flattened, origin_of, shown
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
+from rollbook.runs.manifest import attempts
 from rollbook.runs.reading import RunData, Series, read
 from rollbook.runs.tables import to_rows
 
 RETURN = "episode_return"
+# Ends that differ by less than this share of the range, as by a last rollout, are the same end.
+SLACK = 0.02
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Measure:
     evaluations: bool = False
     x: str = "steps"
     last: int | None = None
+    counts_episodes: bool = False  # The runs have row numbers in place of steps.
+
+    @property
+    def axis(self) -> str:
+        return "episodes" if self.counts_episodes else self.x
 
     @property
     def name(self) -> str:
@@ -34,11 +43,11 @@ class Measure:
         return f"{'evaluation' if self.evaluations else 'training'} episodes"
 
     def place(self, x: float) -> str:
-        return f"step {x:,.0f}" if self.x == "steps" else f"{x:,.1f} s"
+        return f"{self.axis[:-1]} {x:,.0f}" if self.x == "steps" else f"{x:,.1f} s"
 
     def span(self, start: float, stop: float) -> str:
         if self.x == "steps":
-            return f"steps {start:,.0f} to {stop:,.0f}"
+            return f"{self.axis} {start:,.0f} to {stop:,.0f}"
         return f"{start:,.1f} to {stop:,.1f} s"
 
 
@@ -56,6 +65,8 @@ class Entry:
     smoothed: bool
     approximate: bool
     modes: frozenset[str]
+    counts_episodes: bool
+    extended: bool
 
 
 class Samples(NamedTuple):
@@ -89,9 +100,21 @@ def survey(name: str, path: Path, measure: Measure) -> Entry:
         end,
         shaped=shaped and measure.metric == RETURN,
         smoothed=bool(origin.curve) and not measure.evaluations,
-        approximate=origin.approximate_steps and measure.x == "steps",
+        approximate=origin.approximate_steps and measure.x == "steps" and not data.counts_episodes,
         modes=frozenset(map(shown, modes)),
+        counts_episodes=data.counts_episodes and measure.x == "steps",
+        extended=_was_extended(data),
     )
+
+
+def _was_extended(data: RunData) -> bool:
+    """Whether some attempt went on from a checkpoint towards another budget."""
+    for before, after in itertools.pairwise(attempts(data.manifest)):
+        old, new = before.get("config", {}), after.get("config", {})
+        changed = any(key in old and key in new and old[key] != new[key] for key in BUDGET_KEYS)
+        if changed and any(position["step"] for position in after["positions"].values()):
+            return True
+    return False
 
 
 def samples(data: RunData, measure: Measure) -> Samples:
@@ -137,9 +160,7 @@ def _numbers(data: RunData, table: str, metric: str) -> Array:
         raise UnusableError(shown(str(error))) from None
     if column.type == pa.string():
         raise InputError(f"column {metric!r} holds text, and the metric must be a number")
-    values = np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
-    # An imported log that gave no lengths has 0 for them.
-    return np.where(values > 0, values, np.nan) if metric == "length" else values
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
 
 
 def _invalid(data: RunData, measure: Measure, axis: str) -> Array:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from rollbook.analysis.grouping import UNNAMED_ENV, Grouping, split, value_of
-from rollbook.analysis.loading import Measure
+from rollbook.analysis.loading import SLACK, Measure
 from rollbook.analysis.results import ENOUGH_RUNS, Aggregate, EnvResult, RunResult
-from rollbook.analysis.wording import MAX_LISTED, counted, listed
+from rollbook.text import MAX_LISTED, counted, listed
 
-# Differences below this share of the range, such as a last rollout's overshoot, need no word.
-SLACK = 0.02
+SOURCES = ("init_from", "teacher")  # Settings that name another run, often one for each seed.
 
 
 def notes_on(
@@ -17,9 +16,11 @@ def notes_on(
     grouping: Grouping,
     left_out: dict[str, str],
     measure: Measure,
+    grouped_by_user: bool,
 ) -> list[str]:
     return [
         *_seeds(envs),
+        *(() if grouped_by_user else _split_by_source(envs)),
         *(
             f"Left out {listed(names)}: {why}."
             for why, names in split(left_out, left_out.__getitem__).items()
@@ -53,6 +54,21 @@ def _seeds(envs: Sequence[EnvResult]) -> Iterator[str]:
                 f"Too few seeds: {size} runs for {who}. Intervals from fewer than {ENOUGH_RUNS} "
                 "are rough."
             )
+
+
+def _split_by_source(envs: Sequence[EnvResult]) -> Iterator[str]:
+    keys: dict[str, None] = {}
+    for env in envs:
+        alone = [group.runs[0].run for group in env.groups if len(group.runs) == 1]
+        for key in SOURCES:
+            given = [run for run in alone if run.config.get(key)]
+            if all(len({value_of(run, each) for run in given}) > 1 for each in (key, "seed")):
+                keys[key] = None
+    if keys:
+        yield (
+            f"Runs that differ in {listed(keys)} stand in groups of one. If they are repeats, name "
+            "the settings to compare, as in --group-by algorithm."
+        )
 
 
 def _ranges(env: EnvResult, measure: Measure) -> Iterator[str]:
@@ -107,6 +123,9 @@ def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:
         "Only smoothed means were logged, not episodes. The curve is drawn as logged, and the "
         "final score is its last value": lambda result: result.run.smoothed,
         "Returns are of a shaped reward, not the env's own score": lambda result: result.run.shaped,
+        "Extended to a larger budget on resuming, so schedules differ from a fresh run's": (
+            lambda result: result.run.extended
+        ),
         "Steps are approximate": lambda result: result.run.approximate,
         f"Final scores leave out {invalid} with no finite {measure.name}": lambda r: r.invalid,
         "No episode ended in the final window, so the last one before it stands in": (

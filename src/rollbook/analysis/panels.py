@@ -11,6 +11,7 @@ from rollbook.analysis import wording
 from rollbook.analysis.results import Aggregate, EnvResult, Results
 from rollbook.analysis.statistics import Estimate
 from rollbook.episodes.table import Array
+from rollbook.text import counted
 
 INK, MUTED, RULE = "#1c2330", "#5b6472", "#e4e7ec"
 # The first six are Okabe and Ito's, which stay apart under colour blindness.
@@ -55,14 +56,14 @@ def curves(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> None:
             _band(ax, group.x, group.curve, pens[group.label])
 
     approximate = " (approximate)" * any(result.run.approximate for result in env.runs)
-    ax.set_xlabel(f"steps{approximate}" if measure.x == "steps" else "wall time (s)")
+    ax.set_xlabel(measure.axis + approximate if measure.x == "steps" else "wall time (s)")
     ax.set_ylabel(wording.metric_name(results, env))
     ax.set_xlim(0, env.end * 1.02 or 1)
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     if measure.x == "steps":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     count = sum(result.covered for result in env.runs if not result.run.smoothed)
-    what = wording.counted(count, "episode") if count else "logged means"
+    what = counted(count, "episode") if count else "logged means"
     _titles(ax, env.name, f"{what}, {measure.span(0, env.end)}")
 
 
@@ -103,9 +104,7 @@ def iqm(ax: Axes, aggregate: Aggregate, pens: Pens, window: str) -> None:
     for label, row in _rows(ax, list(aggregate.iqm)).items():
         _interval(ax, row, aggregate.iqm[label], pens[label].colour)
     ax.set_xlabel("normalised score")
-    _titles(
-        ax, "Interquartile mean", f"{window}, in {wording.counted(len(aggregate.reference), 'env')}"
-    )
+    _titles(ax, "Interquartile mean", f"{window}, in {counted(len(aggregate.reference), 'env')}")
 
 
 def profiles(ax: Axes, aggregate: Aggregate, pens: Pens) -> None:

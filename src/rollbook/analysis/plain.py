@@ -42,7 +42,7 @@ def as_data(results: Results) -> dict[str, Any]:
         {
             "metric": measure.metric,
             "table": "evaluations" if measure.evaluations else "episodes",
-            "x": measure.x,
+            "x": measure.axis,
             "settings": results.settings,
             "groups": [
                 {"env": env.name, "end": env.end, "window": env.window, **_group(group)}

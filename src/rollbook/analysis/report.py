@@ -11,7 +11,8 @@ from rollbook.analysis import figures, wording
 from rollbook.analysis.grouping import value_of
 from rollbook.analysis.panels import pens_for
 from rollbook.analysis.results import Results
-from rollbook.analysis.wording import Table, counted
+from rollbook.analysis.wording import Table
+from rollbook.text import counted
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollbook.analysis import statistics
-from rollbook.analysis.loading import Entry, Measure, samples
+from rollbook.analysis.loading import SLACK, Entry, Measure, samples
 from rollbook.analysis.results import EnvResult, GroupResult, Line, RunResult
 from rollbook.episodes.table import Array
 from rollbook.runs.reading import read
@@ -49,6 +49,8 @@ def _score_run(run: Entry, edges: Array, measure: Measure) -> RunResult | None:
     end, as_logged = edges[-1], measure.evaluations or run.smoothed
     # An episode's step is the tick of its last row, so tick `end` is already past the range.
     reach = end - 1 if measure.x == "steps" and not as_logged else end
+    if measure.evaluations:
+        reach = _final_evaluation(x, end)
     if not (count := int(np.count_nonzero(x <= reach))):
         return None
     x, values = x[:count], values[:count]
@@ -77,6 +79,14 @@ def _score_run(run: Entry, edges: Array, measure: Measure) -> RunResult | None:
     )
 
 
+def _final_evaluation(x: Array, end: float) -> float:
+    """Where a run's range ends. Runs of one budget may stop, or be evaluated, a few steps apart."""
+    near = x[(end * (1 - SLACK) <= x) & (x * (1 - SLACK) <= end)]
+    if not len(near) or end in near:
+        return end
+    return float(x[-1] if near[-1] == x[-1] else near[np.abs(near - end).argmin()])
+
+
 def _means(values: Array, starts: Array) -> Array:
     return np.asarray(np.add.reduceat(values, starts) / np.diff(starts, append=len(values)))
 
@@ -101,4 +111,5 @@ def _window(runs: Sequence[RunResult], end: float, measure: Measure) -> str:
         return f"last evaluation, {measure.span(first, last)}"
     if measure.last:
         return f"last {measure.last:,} episodes by {measure.place(end)}"
-    return f"episodes of {measure.span(_final_start(end, measure), end)}"
+    span = measure.span(_final_start(end, measure), end)
+    return span if measure.counts_episodes else f"episodes of {span}"

@@ -11,14 +11,14 @@ from rollbook.sinks.curve import Curve
 WIDTH, HEIGHT = 60, 8
 
 
-def sketch(data: RunData, window: Episodes, window_name: str) -> list[str]:
+def sketch(data: RunData, episodes: Episodes, window: Episodes, window_name: str) -> list[str]:
     """A heading, the bars, and an axis on which the window is marked. No lines for no curve."""
     origin, shaped = origin_of(data.config), "shaped " * data.state.shaped
     if origin.curve:
         steps, means = smoothed_means(data, origin.curve)
         what = f"smoothed means of {shaped}return as logged, not episodes"
     else:
-        steps, what = data.episodes.steps, f"mean {shaped}return"
+        steps, what = episodes.steps, f"mean {shaped}return"
     if not len(steps):
         return []
     end = max(data.state.step, int(steps[-1]) + (not origin.curve), 1)
@@ -30,14 +30,17 @@ def sketch(data: RunData, window: Episodes, window_name: str) -> list[str]:
         heights = np.interp(places + span / 2, steps, means)
         curve.add(Episodes({"step": places, "episode_return": heights}))
     else:
-        curve.add(data.episodes)
+        curve.add(episodes)
 
     lines, axis = curve.lines(HEIGHT), ["─"] * -(-end // span)
     if len(window):
         first, last = window.steps[[0, -1]] // span
         axis[first : last + 1] = "━" * (last + 1 - first)
+    unit = (
+        "episodes" if data.counts_episodes else "approximate " * origin.approximate_steps + "steps"
+    )
     return [
-        f"{what}, {'approximate ' * origin.approximate_steps}steps 0 to {end:,}",
+        f"{what}, {unit} 0 to {end:,}",
         *lines,
         f"{' ' * lines[0].index('│')}└{''.join(axis)}" + f"  ━ {window_name}" * bool(len(window)),
     ]

@@ -6,26 +6,13 @@ from typing import NamedTuple
 
 from rollbook.analysis.results import Aggregate, EnvResult, Results
 from rollbook.analysis.statistics import Estimate
-
-MAX_LISTED = 4
+from rollbook.text import MAX_LISTED, counted, listed
 
 
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     text_columns: int = 1  # The rest are numbers, and stand to the right.
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def listed(items: Iterable[str]) -> str:
-    *first, last = names = list(items)
-    if len(names) > MAX_LISTED:
-        first, last = names[: MAX_LISTED - 1], f"{len(names) - MAX_LISTED + 1:,} more"
-    comma = "; " if any("," in name for name in names) else ", "
-    return f"{comma.join(first)} and {last}" if first else last
 
 
 def decimals_for(values: Iterable[float]) -> int:
@@ -97,7 +84,7 @@ def final_window(results: Results) -> str:
         return "the last evaluation"
     if measure.last:
         return f"the last {counted(measure.last, 'episode')}"
-    return f"the last tenth of the {measure.x}"
+    return f"the last tenth of the {measure.axis}"
 
 
 def normalisation(aggregate: Aggregate) -> str:

@@ -3,14 +3,16 @@
 import argparse
 import sys
 from contextlib import redirect_stdout
+from typing import Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json, print_rows
-from rollbook.settings import ENV_SETTINGS
+from rollbook.errors import InputError
+from rollbook.settings import ENV_SETTINGS, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="RUN")
+    parser.add_argument("path", metavar="RUN", help="A run, or one checkpoint's file.")
     parser.add_argument("--episodes", type=int, default=100, metavar="N", help="Default: 100.")
     parser.add_argument("--checkpoint", default="latest", metavar="latest|previous|best")
     parser.add_argument("--stochastic", action="store_true", help="Sample the actions.")
@@ -27,16 +29,18 @@ def run(arguments: argparse.Namespace) -> None:
     from rollbook.analysis.statistics import mean
     from rollbook.envs.recipe import Recipe
     from rollbook.filming.video import evaluation
-    from rollbook.runs.folder import RunFolder
     from rollbook.training import checkpoints
     from rollbook.training.configure import checked_settings
     from rollbook.training.remembering import stored_recipe
 
-    config = RunFolder(arguments.path).read_manifest()["config"]
     checkpoint = checkpoints.load(arguments.path, arguments.checkpoint)
+    config, name = _config(arguments), checkpoint.path.stem
+    if "eval_env" in config:  # As in training, it takes the env's place and keeps its options.
+        config["env"] = config["eval_env"]
     recipe = Recipe(arguments.env) if arguments.env else stored_recipe(config)
+    step_cap = config.get("step_cap", Settings().step_cap)
     given = given_settings(arguments)
-    options = vars(recipe) | checked_settings({"step_cap": config["step_cap"]}, given)
+    options = vars(recipe) | checked_settings({"step_cap": step_cap}, given)
     options["env_kwargs"] = {**recipe.env_kwargs, **options["env_kwargs"]}
     evaluate = evaluation(arguments.video, arguments.video_episodes, arguments.video_fps)
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
@@ -52,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     mode = "stochastic" if arguments.stochastic else "deterministic"
     interval = list(mean(episodes.returns)[1:]) if summary.count > 1 else None
     if arguments.json:
-        about = {"env": recipe.env, "checkpoint": arguments.checkpoint, "step": step, "mode": mode}
+        about = {"env": recipe.env, "checkpoint": name, "step": step, "mode": mode}
         print_json(
             {**about, **summary.to_dict(), "interval": interval, "returns": episodes.returns}
         )
@@ -61,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     print_rows(
         {
-            "policy": f"{arguments.checkpoint}, from step {step:,}, {mode}",
+            "policy": f"{name}, from step {step:,}, {mode}",
             "env": recipe.env,
             "return": summary,
             "95% interval": interval
@@ -71,3 +75,17 @@ def run(arguments: argparse.Namespace) -> None:
             "video": arguments.video,
         }
     )
+
+
+def _config(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The run's. A checkpoint's file has one only while it lies in its run."""
+    from rollbook.runs.folder import RunFolder
+
+    folder = RunFolder(arguments.path)
+    if (file := folder.path.resolve()).is_file():
+        folder = RunFolder(file.parent.parent)
+        if file.parent != folder.checkpoints or not folder.manifest.is_file():
+            if not arguments.env:
+                raise InputError(f"{arguments.path} is in no run, so it names no env; pass --env")
+            return {}
+    return dict(folder.read_manifest()["config"])

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from rollbook.cli.output import print_json, print_rows
-from rollbook.text import printable
+from rollbook.text import counted, printable
 
 if TYPE_CHECKING:
     from rollbook.importing.importer import Imported
@@ -66,8 +66,6 @@ def _as_json(imported: "Imported") -> dict[str, Any]:
 
 
 def _describe(imported: "Imported") -> None:
-    from rollbook.importing.log import counted
-
     config, books = imported.config, imported.books
     main = [key for key in ("algorithm", "env", "seed") if config.get(key) is not None]
     hidden = "that TensorBoard hid behind another at the same step"
@@ -85,7 +83,9 @@ def _describe(imported: "Imported") -> None:
             "superseded": imported.superseded
             and f"{counted(imported.superseded, 'episode')} that a restart took back",
             "scalars": imported.scalars and counted(len(imported.scalars), "tag"),
-            "steps": f"{books.clock:,}{', approximate' * imported.approximate_steps}",
+            "steps": "unknown, so episodes are counted in their place"
+            if imported.counts_episodes
+            else f"{books.clock:,}{', approximate' * imported.approximate_steps}",
             "books": not imported.curve and ("balance" if books.balanced else "do not balance"),
         }
     )

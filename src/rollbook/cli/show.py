@@ -13,6 +13,7 @@ from rollbook.settings import Settings
 if TYPE_CHECKING:
     from rollbook.episodes.books import Books
     from rollbook.episodes.table import Episodes
+    from rollbook.runs.reading import RunData
 
 CONFIG_WIDTH = 110
 
@@ -33,7 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     from rollbook.sinks.tensorboard import tensorboard_command
 
     data = read(arguments.path)
-    episodes, books, state = data.episodes, data.books, data.state
+    episodes = data.episodes_without(_unprinted(data, arguments))
+    books, state = data.books_of(episodes), data.state
     origin, events = origin_of(data.config), data.folder.tensorboard
     if origin.curve and {arguments.last, arguments.iteration, arguments.steps} != {None}:
         raise InputError("the run has no episodes to take a window of, only smoothed means")
@@ -41,6 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
     evaluations = [table for table in data.evaluations.group_by("evaluation").values() if table]
     command = tensorboard_command(events) if events.exists() else None
     means = data.scalars.get(origin.curve) if origin.curve else None
+    seconds = None if origin.source and not state.time else state.time
+    notes = data.manifest.get("import_notes", [])
     if arguments.json:
         print_json(
             {
@@ -48,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
                 "status": data.status,
                 "steps": state.step,
                 "approximate_steps": origin.approximate_steps,
-                "seconds": state.time,
+                "counts_episodes": data.counts_episodes,
+                "seconds": seconds,
                 "iterations": state.iterations,
                 "episodes": episodes.summary().to_dict(),
                 "window": {"name": name, **window.summary().to_dict()},
@@ -61,17 +66,22 @@ def run(arguments: argparse.Namespace) -> None:
                 "sources": state.sources,
                 "config": data.config,
                 "tensorboard": command,
+                "import_notes": notes,
             }
         )
         return
 
+    place = f"{'episode' if data.counts_episodes else 'step'} {state.step:,}"
     rows: dict[str, object] = {
         "run": shown(str(data.path)),
-        "status": f"{data.status} at step {state.step:,}, after {state.time:,.1f} s",
+        "status": f"{data.status} at {place}"
+        + ("" if seconds is None else f", after {seconds:,.1f} s"),
         "config": _config_line(data.config),
         "imported": origin.source,
         "steps": origin.approximate_steps and "approximate, since the log did not hold exact ones",
     }
+    if data.counts_episodes:
+        rows["steps"] = "unknown, so episodes are counted in their place"
     if origin.curve:
         rows["episodes"] = f"none: the log held only smoothed means, as {origin.curve}"
         if means:
@@ -83,15 +93,29 @@ def run(arguments: argparse.Namespace) -> None:
         rows["evaluation"] = f"{last.summary()} at step {last.steps[0]:,}, {last['mode'][0]}"
     if not origin.source or (books.balanced and not origin.curve):
         rows["books"] = _balance(books)
-    elif not origin.curve:
+    elif books.finished:
         rows["books"] = f"the log's lengths add up to {books.finished:,}, not {books.clock:,} steps"
     print_rows(rows | {"curves": command})
+    for note in notes:
+        print(f"note: {shown(note)}")
 
-    if lines := sketch(data, window, shown(name)):
+    if lines := sketch(data, episodes, window, shown(name)):
         print("", *lines, sep="\n")
     if arguments.config and data.config:
         print()
         print_rows({shown(key): json.dumps(value) for key, value in data.config.items()})
+
+
+def _unprinted(data: "RunData", arguments: argparse.Namespace) -> list[str]:
+    from rollbook.runs.manifest import world_size_of
+    from rollbook.runs.ranks import RANK_SCHEMA
+
+    names = ["episode", "env", "end", "time", "attempt"]
+    if arguments.iteration is None:
+        names.append("iteration")
+    if world_size_of(data.manifest) > 1:  # Otherwise a column named rank is the user's.
+        names += RANK_SCHEMA.names
+    return names
 
 
 def _config_line(config: dict[str, Any]) -> str:
@@ -127,13 +151,11 @@ def column_rows(episodes: "Episodes") -> dict[str, str]:
 
     rows = {}
     for name in ["length", *(each for each in episodes.columns if each not in RESERVED_NAMES)]:
-        values, known = episodes[name], episodes
-        if name == "length" and not values.all():  # An imported log gave none.
-            known = episodes[values > 0]
+        values = episodes[name]
         if values.dtype == object and any(isinstance(value, str) for value in values):
             common = Counter(values.tolist()).most_common(5)
             rows[name] = ", ".join(f"{value} {count:,}" for value, count in common)
-        elif (summary := known.summary(name)).count:
+        elif (summary := episodes.summary(name)).count:
             rows[name] = f"mean {summary.mean:.6g}, {summary.min:.6g} to {summary.max:.6g}"
     return rows | {f"agent {name}": str(own.summary()) for name, own in episodes.agents.items()}
 

@@ -38,6 +38,7 @@ class Context:
     open_counts: OpenCounts = field(default_factory=dict)
     early_until: int = 0  # The tick at which the last env finished its first episode.
     shaped: bool = False
+    counts_episodes: bool = False  # `step` is a row number, for want of env steps.
 
 
 def join_rows(parts: Sequence[Rows]) -> Rows:
@@ -86,6 +87,7 @@ class Episodes:
             open_counts,
             max(table.context.early_until for table in current or tables),
             any(table.context.shaped for table in tables),
+            all(table.context.counts_episodes for table in tables),
         )
         excluded = [table._excluded for table in tables if table._excluded]
         rows = join_rows([table.rows for table in tables])
@@ -111,6 +113,7 @@ class Episodes:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
+        """Where an imported log lacked some, they are floats, with NaN for those."""
         return self.rows["length"]
 
     @property
@@ -279,7 +282,10 @@ class Episodes:
 
         name = "shaped " * self.context.shaped + "return" if column == "episode_return" else column
         values, evaluations = self._numbers(column), "evaluation" in self.rows
-        return plot_episodes(self.steps, values, name, evaluations, ax, style)
+        ax = plot_episodes(self.steps, values, name, evaluations, ax, style)
+        if self.context.counts_episodes:
+            ax.set_xlabel("episode")
+        return ax
 
     def __repr__(self) -> str:
         return display.as_text(f"Episodes, return: {self.summary()}", self.rows)

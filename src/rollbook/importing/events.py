@@ -16,8 +16,9 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.util.tensor_util import make_ndarray
 
 from rollbook.errors import InputError
-from rollbook.importing.log import LARGEST_STEP, Points, Text, counted
+from rollbook.importing.log import LARGEST_STEP, Points, Text
 from rollbook.sinks.tensorboard import masked_checksums
+from rollbook.text import counted
 
 HEADER = struct.Struct("<Q4s")
 BATCH_BYTES = 1 << 20

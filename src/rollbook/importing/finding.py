@@ -1,11 +1,11 @@
 """Which runs a path holds, and which files make up each."""
 
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from rollbook.errors import InputError
+from rollbook.text import natural
 
 MAX_ENTRIES = 200_000
 MAX_EVENT_BYTES = 8 * 10**9
@@ -102,9 +102,4 @@ def _is_events(file: Path) -> bool:
 
 
 def _visible(names: list[str]) -> list[str]:
-    """In natural order, where 2 comes before 10."""
-
-    def padded(name: str) -> str:
-        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
-
-    return sorted((name for name in names if not name.startswith(".")), key=padded)
+    return sorted((name for name in names if not name.startswith(".")), key=natural)

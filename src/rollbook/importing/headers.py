@@ -4,25 +4,29 @@ import re
 
 import numpy as np
 
+from rollbook.episodes.table import Array, Rows
 from rollbook.errors import InputError, unknown
-from rollbook.importing.log import listed
-from rollbook.importing.numbers import read_numbers
 from rollbook.importing.options import Options
+from rollbook.importing.ordering import is_clock
 from rollbook.importing.sheet import Sheet
 from rollbook.importing.trainers import RLLIB_STEPS, TRAINERS, TUNE, names_a_mean
+from rollbook.text import quoted
 
 _OF_EPISODE = "(charts)?(episode|episodic|ep|total|cumulative)"
+# These may count the steps of the episode, or of the run so far. Their values tell which.
+LIKELY_STEPS = "(total|env|environment)(time)?steps?|step|timestep"
+_LIKELY_LENGTHS = "(num|n)?(time)?steps"
+EPISODE_NUMBER = "(episode|ep)(num|number|no|index|idx)?"
 # For each role, patterns of names, surest first.
 PATTERNS = {
     "returns": [f"{_OF_EPISODE}(return|reward|rew|ret|score)s?|returns?", "rewards?|scores?|r"],
     "lengths": [f"{_OF_EPISODE}(length|len)s?|(episode|ep)(time)?steps|lengths?|len|l"],
     "steps": [
-        "(global|total|timetotal|env|environment|cumulative)(time)?steps?|step|timestep",
+        f"(global|timetotal|cumulative)(time)?steps?|{LIKELY_STEPS}",
         *(re.sub("[^a-z]", "", tag.removeprefix(TUNE)) for tag in RLLIB_STEPS),
     ],
     "time": ["time|walltime|timestamp|(time)?elapsed(time)?|timetotals|timetimeelapsed|seconds"],
 }
-_EITHER = "(num|n)?(time)?steps"  # Of the episode, or of the run so far.
 _MEANS = [tag.removeprefix(TUNE) for trainer in TRAINERS for tag in trainer.means]
 
 
@@ -39,12 +43,15 @@ def is_known(name: str, options: Options) -> bool:
         for each in (options.returns, options.lengths, options.steps, options.curve)
         if each
     ]
-    known = "|".join([*patterns, _EITHER, "t|episode"])
+    known = "|".join([*patterns, _LIKELY_LENGTHS, "t|episode"])
     return plain(name) in given or bool(re.fullmatch(known, plain(name))) or _is_mean_return(name)
 
 
 def chosen_columns(sheet: Sheet, options: Options) -> dict[str, str]:
-    """The column of each role that has one: `returns` or `curve`, `lengths`, `steps`, `time`."""
+    """The column of each role that has one: `returns` or `curve`, `lengths`, `steps`, `time`.
+
+    In a file of episodes, the `unsure_columns` are left without one.
+    """
     names = list(sheet.columns)
     chosen = {
         role: _named(given, names)
@@ -54,11 +61,13 @@ def chosen_columns(sheet: Sheet, options: Options) -> dict[str, str]:
     for role, patterns in PATTERNS.items():
         for pattern in patterns:
             found = _matching(pattern, names, chosen)
+            if role == "steps" and "returns" in chosen:
+                found = [name for name in found if not re.fullmatch(LIKELY_STEPS, plain(name))]
             if role in chosen or not found or (role == "returns" and "curve" in chosen):
                 continue
             if len(found) > 1 and role != "time":
                 raise InputError(
-                    f"{sheet.path}: {listed(found)} could each be the {role}; choose with --{role}"
+                    f"{sheet.path}: {quoted(found)} could each be the {role}; choose with --{role}"
                 )
             chosen[role] = found[0]
     if "time" not in chosen and {"r", "l", "t"} <= set(map(plain, names)):
@@ -68,17 +77,63 @@ def chosen_columns(sheet: Sheet, options: Options) -> dict[str, str]:
         if not means or (len(means) > 1 and means[0] not in _MEANS):
             raise InputError(
                 f"{sheet.path} has no one column that is known to hold returns; name it with "
-                f"--returns (a row for each episode) or --curve (means). It has {listed(names)}"
+                f"--returns (a row for each episode) or --curve (means). It has {quoted(names)}"
             )
         chosen["curve"] = means[0]
-    for name in _matching(_EITHER, names, chosen):
-        if {"lengths", "steps"} <= chosen.keys():
-            break
-        if "curve" in chosen or _always_rises(sheet, name, chosen["returns"], options.decimal):
+    if "curve" in chosen:
+        chosen.pop("lengths", None)
+        for name in _matching(_LIKELY_LENGTHS, names, chosen):
             chosen.setdefault("steps", name)
-        else:
-            chosen.setdefault("lengths", name)
     return chosen
+
+
+def unsure_columns(sheet: Sheet, chosen: dict[str, str]) -> list[str]:
+    """Those that may hold steps or lengths, where the file still lacks one of the two."""
+    if "curve" in chosen or {"lengths", "steps"} <= chosen.keys():
+        return []
+    patterns = LIKELY_STEPS, _LIKELY_LENGTHS
+    return [name for each in patterns for name in _matching(each, list(sheet.columns), chosen)]
+
+
+def settle(
+    sheet: Sheet, chosen: dict[str, str], columns: Rows, order: Array, numbered: bool
+) -> str | None:
+    """Give the unsure columns their roles in `chosen`. Returns one that could have either.
+
+    `order` is that of the episodes, and is sure if they are `numbered`.
+    """
+    unsure = unsure_columns(sheet, chosen)
+    likely = [name for name in unsure if re.fullmatch(LIKELY_STEPS, plain(name))]
+    clocks = [name for name in unsure if _counts_up(columns[name][order])]
+    if "steps" not in chosen and len(rivals := [name for name in clocks if name in likely]) > 1:
+        raise InputError(
+            f"{sheet.path}: {quoted(rivals)} could each be the steps; choose with --steps"
+        )
+    if clocks := clocks or (likely if len(order) == 1 else []):
+        chosen.setdefault("steps", clocks[0])
+    for name in sorted((name for name in unsure if name not in clocks), key=likely.__contains__):
+        values = columns[name]
+        # A file may have been sorted some other way, with nothing left to show the order.
+        if name in likely and "steps" not in chosen:
+            if "lengths" in chosen:
+                longest = np.nan_to_num(columns[chosen["lengths"]]).max(initial=0)
+                if np.nan_to_num(values).max(initial=0) > longest + 1:
+                    chosen["steps"] = name
+            elif _seldom_repeats(values) and (is_clock(values) or not numbered):
+                chosen["steps"] = name
+                return name
+        chosen.setdefault("lengths", name)
+    return None
+
+
+def _counts_up(values: Array) -> bool:
+    """Envs that report a little out of turn still give a clock, seen from afar."""
+    afar = values[:: len(values) // 50 + 1]
+    return is_clock(values) or (is_clock(afar) and _seldom_repeats(values))
+
+
+def _seldom_repeats(values: Array) -> bool:
+    return len(np.unique(values)) > 0.9 * len(values)
 
 
 def _is_mean_return(name: str) -> bool:
@@ -94,10 +149,3 @@ def _named(given: str, names: list[str]) -> str:
     if len(found) != 1:
         raise unknown("column", given, names)
     return found[0]
-
-
-def _always_rises(sheet: Sheet, name: str, returns: str, decimal: str | None) -> bool:
-    """Lengths may be level, as under a time limit, but over a run they do not only go up."""
-    values = read_numbers(sheet, [returns, name], [name], decimal)[0][name]
-    gaps = np.diff(values[~np.isnan(values)])
-    return bool((gaps >= 0).all() and (gaps > 0).sum() > len(gaps) / 4)

@@ -12,7 +12,7 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError
 from rollbook.importing.finding import Source, find_sources
-from rollbook.importing.log import Log, listed
+from rollbook.importing.log import Log
 from rollbook.importing.monitors import read_monitors
 from rollbook.importing.options import Options
 from rollbook.importing.placing import place
@@ -20,6 +20,7 @@ from rollbook.importing.tables import read_table
 from rollbook.importing.tensorboard import read_tensorboard
 from rollbook.importing.writing import write_run
 from rollbook.runs.folder import PathLike, RunFolder
+from rollbook.text import quoted
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,14 @@ class Imported:
     curve: str | None
     scalars: list[str]
     approximate_steps: bool
+    counts_episodes: bool  # In place of env steps, of which the log says nothing.
     books: Books
     config: dict[str, Any]
     notes: list[str]
+
+    @property
+    def path(self) -> Path:
+        return self.run
 
 
 class Imports(NamedTuple):
@@ -56,7 +62,7 @@ def import_run(path: PathLike, out: PathLike, **given: Any) -> Imported:
     options = Options.of(given)
     root, (source, *others) = _sources(path)
     if others:
-        names = listed([str(each.path.relative_to(root)) for each in (source, *others)], most=3)
+        names = quoted([str(each.path.relative_to(root)) for each in (source, *others)], most=4)
         raise InputError(
             f"{root} holds {len(others) + 1:,} runs ({names}); "
             "name one, or import all with --each or rb.import_runs"
@@ -104,6 +110,7 @@ def _import(source: Source, folder: RunFolder, options: Options) -> Imported:
         curve=log.curve,
         scalars=sorted(log.scalars),
         approximate_steps=placed.approximate,
+        counts_episodes=placed.counts_episodes,
         books=placed.books,
         config=config,
         notes=log.notes,
@@ -134,7 +141,7 @@ def _read(source: Source, options: Options) -> Log:
     except OSError as error:
         raise InputError(f"cannot read {error.filename or source.path}: {error.strerror}") from None
     if source.unread:
-        log.notes.append(f"did not read the logs in the folders {listed(list(source.unread))}")
+        log.notes.append(f"did not read the logs in the folders {quoted(list(source.unread))}")
     if not log.curve and not (log.episodes and len(log.episodes["length"])):
         raise InputError(f"{source.path} holds no finished episodes")
     return log

@@ -30,9 +30,9 @@ class Text(NamedTuple):
 class Log:
     """One run as another trainer logged it.
 
-    `episodes` has `episode_return` and `length` (0 where unknown), and those other columns that
-    the log gives. Its `step` holds ticks, which may be shared or out of order, and its `time` is
-    counted from `origin`.
+    `episodes` has `episode_return` and `length` (0 where unknown, which is stored as null), and
+    those other columns that the log gives. Its `step` holds ticks, which may be shared or out of
+    order, and its `time` is counted from `origin`.
     """
 
     format: str
@@ -49,12 +49,3 @@ class Log:
     exact_steps: bool = False
     hidden: int = 0
     notes: list[str] = field(default_factory=list)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def listed(names: list[str], most: int = 8) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(repr(name[:80]) for name in names[:most]) + more

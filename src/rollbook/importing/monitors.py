@@ -7,9 +7,10 @@ import numpy as np
 
 from rollbook.episodes.table import Array, Rows, join_rows
 from rollbook.errors import InputError
-from rollbook.importing.log import Log, counted, listed
+from rollbook.importing.log import Log
 from rollbook.importing.options import Options
 from rollbook.importing.tables import read_table
+from rollbook.text import counted, quoted
 
 ROUNDING = 1e-5  # Seconds. A monitor rounds its times to six places.
 
@@ -19,7 +20,7 @@ def read_monitors(paths: Sequence[Path], options: Options) -> Log:
     logs = [read_table(path, options) for path in training]
     log = Log("monitor", logs[0].read_from, notes=[note for each in logs for note in each.notes])
     if others := [path.name for path in paths if path not in training]:
-        log.notes.append(f"left out {listed(others)}, named as an evaluation's")
+        log.notes.append(f"left out {quoted(others)}, named as an evaluation's")
     if len(logs) == 1:
         logs[0].notes = log.notes
         return logs[0]

@@ -6,7 +6,8 @@ import numpy as np
 
 from rollbook.episodes.books import Books
 from rollbook.episodes.table import Array, Rows, join_rows, take_rows
-from rollbook.importing.log import Log, counted
+from rollbook.importing.log import Log
+from rollbook.text import counted
 
 
 class Placed(NamedTuple):
@@ -15,6 +16,7 @@ class Placed(NamedTuple):
     books: Books
     num_envs: int
     approximate: bool
+    counts_episodes: bool = False  # The log says nothing of env steps, so `step` is the row.
 
 
 def place(log: Log) -> Placed:
@@ -28,6 +30,10 @@ def place(log: Log) -> Placed:
         )
 
     rows, exact = _in_order(log), log.exact_steps and "step" in log.episodes
+    counts_episodes = bool(not rows["length"].any() and rows["step"][-1] <= len(rows["step"]))
+    if counts_episodes:
+        rows["step"], exact, log.clock = np.arange(len(rows["step"])), False, 0
+        log.notes.append("the log has no env steps and no lengths, so its steps count episodes")
     envs = int(log.num_envs or _likely_envs(rows))
     logged, rows["step"] = rows["step"], unique_steps(rows["step"])
     exact = exact and np.array_equal(logged, rows["step"])
@@ -41,7 +47,7 @@ def place(log: Log) -> Placed:
         excluded.append(_excluded(_completed(log.superseded, len(finite)), "superseded"))
     episodes = rows if finite.all() else take_rows(rows, finite)
     books = _books(log, rows, finite, envs)
-    return Placed(episodes, join_rows(excluded), books, envs, not exact)
+    return Placed(episodes, join_rows(excluded), books, envs, not exact, counts_episodes)
 
 
 def unique_steps(steps: Array) -> Array:
@@ -59,8 +65,6 @@ def _in_order(log: Log) -> Rows:
         log.clock = 0
         log.notes.append("the log's steps do not count env steps, so they were taken from lengths")
     if "step" not in rows:
-        if not lengths.any():
-            log.notes.append("the log has no steps and no lengths, so each episode is one step")
         return rows | {"step": lengths.clip(1).cumsum() - 1}
     if falls := int((np.diff(rows["step"]) < 0).sum()):
         log.notes.append(f"steps go back {counted(falls, 'time')}; all rows were kept, by step")
@@ -85,7 +89,7 @@ def _books(log: Log, rows: Rows, finite: Array, envs: int) -> Books:
     if unknown := int((lengths == 0).sum()):
         log.notes.append(
             f"the log gives no length for {counted(unknown, 'episode')}, "
-            "so it is stored as 0 and the books cannot balance"
+            "so the books cannot balance"
         )
     elif 0 <= left <= room:
         open_steps = left

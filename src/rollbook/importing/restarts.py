@@ -9,7 +9,8 @@ from rollbook.episodes.table import NEVER, Array
 from rollbook.errors import InputError
 from rollbook.importing.configs import hyperparameters
 from rollbook.importing.events import EventFile
-from rollbook.importing.log import Points, counted
+from rollbook.importing.log import Points
+from rollbook.text import counted
 
 
 def check_one_run(files: list[EventFile], tag: str) -> None:

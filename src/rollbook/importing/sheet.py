@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
-from rollbook.importing.log import counted
+from rollbook.text import counted
 
 # A lone column has no delimiter, and the first of these leaves its decimal commas whole.
 DELIMITERS = ";,\t|"

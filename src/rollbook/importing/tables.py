@@ -10,11 +10,21 @@ import numpy as np
 
 from rollbook.episodes.table import RESERVED_NAMES, Array, Rows, take_rows
 from rollbook.errors import InputError
-from rollbook.importing.headers import chosen_columns, is_known, plain
-from rollbook.importing.log import Log, Points, counted
+from rollbook.importing.headers import (
+    EPISODE_NUMBER,
+    chosen_columns,
+    is_known,
+    plain,
+    settle,
+    unsure_columns,
+)
+from rollbook.importing.log import Log, Points
 from rollbook.importing.numbers import as_numbers, read_numbers, typed
 from rollbook.importing.options import Options
+from rollbook.importing.ordering import continued, episode_order, falls, is_clock, is_unique
+from rollbook.importing.shapes import check_one_run, check_rows_are_episodes
 from rollbook.importing.sheet import Sheet, read_sheet
+from rollbook.text import counted
 
 UNIX_TIMES = 10**9  # No run lasts 31 years.
 _SETTINGS = {
@@ -30,29 +40,76 @@ def read_table(path: Path, options: Options) -> Log:
     log = Log("csv", num_envs=options.num_envs)
     sheet = read_sheet(path, lambda name: is_known(name, options), log.notes)
     chosen = chosen_columns(sheet, options)
-    clock = chosen.pop("time", None)
-    if "curve" in chosen:
-        chosen.pop("lengths", None)
-    whole = [chosen[role] for role in ("lengths", "steps") if role in chosen]
-    numbers, mark = read_numbers(sheet, list(chosen.values()), whole, options.decimal)
-    found = {role: numbers[name] for role, name in chosen.items()}
+    clock, unsure = chosen.pop("time", None), unsure_columns(sheet, chosen)
+    whole = [*(chosen[role] for role in ("lengths", "steps") if role in chosen), *unsure]
+    names = list(dict.fromkeys([*chosen.values(), *unsure]))
+    columns, mark = read_numbers(sheet, names, whole, options.decimal)
     _read_monitor_title(sheet, log)
-    if clock and (times := _times(sheet, clock, mark, log)) is not None:
+    times = _times(sheet, clock, mark, log) if clock else None
+    numbers, order = _episode_numbers(sheet, mark), np.arange(len(sheet.lines))
+    doubt = None
+    if "returns" in chosen:
+        maybe_steps = [columns[name] for name in whole if name != chosen.get("lengths")]
+        counters = [*maybe_steps, *([] if times is None else [times])]
+        order = episode_order(len(order), numbers, times if log.origin else None, counters)
+        doubt = settle(sheet, chosen, columns, order, is_unique(numbers))
+        steps = columns[chosen["steps"]] if "steps" in chosen else None
+        if steps is not None and falls(steps) < falls(steps[order]):
+            order = np.arange(len(order))  # Its episodes are numbered as they began.
+        if times is not None and not log.origin and not _is_elapsed(times, steps, order):
+            log.notes.append(f"{clock!r} does not count up over the run, so it is a plain column")
+            times = None
+
+    found = {role: columns[name] for role, name in chosen.items()}
+    if clock and times is not None:
         chosen["time"], found["time"] = clock, times
     log.read_from = chosen
     others = {
         name: typed(sheet, name, mark) for name in sheet.columns if name not in chosen.values()
     }
+    if falls(order):
+        found, others = take_rows(found, order), take_rows(others, order)
+        numbers = None if numbers is None else numbers[order]
     by_plain_name = {plain(name): values for name, values in others.items()}
-    _check_one_run(sheet, found, by_plain_name)
+    if log.format != "monitor":  # It watches one env, whatever tasks or seeds that is given.
+        check_one_run(path, found.get("steps"), numbers, by_plain_name)
     log.config |= _settings(by_plain_name)
     if "curve" in chosen:
         _take_curve(log, sheet, found, others)
-    else:
-        if not options.returns:
-            _check_rows_are_episodes(sheet, found, by_plain_name)
-        _take_episodes(log, found, others)
+        return log
+    if not options.returns:
+        check_rows_are_episodes(path, found, numbers, by_plain_name)
+    if doubt:
+        raise InputError(
+            f"{path}: {doubt!r} could hold lengths, or steps that are out of order; "
+            "name it with --lengths or --steps"
+        )
+    if "steps" in found and numbers is not None and (np.diff(numbers) > 0).all():
+        found["steps"] = _counted_on(found["steps"], log)
+    _take_episodes(log, found, others)
     return log
+
+
+def _episode_numbers(sheet: Sheet, mark: str | None) -> Array | None:
+    names = [name for name in sheet.columns if re.fullmatch(EPISODE_NUMBER, plain(name))]
+    numbers = as_numbers(sheet, names[0], mark) if names else None
+    return None if numbers is None or not np.isfinite(numbers).all() else numbers
+
+
+def _is_elapsed(times: Array, steps: Array | None, order: Array) -> bool:
+    """Whether times count from the start of the run, and not of each episode."""
+    orders = [order] if steps is None else [order, order[steps[order].argsort(kind="stable")]]
+    return any(not falls(times[each]) or is_clock(times[each]) for each in orders)
+
+
+def _counted_on(steps: Array, log: Log) -> Array:
+    """Where the episodes' numbers go on and the steps begin again, training went on."""
+    restarts = steps[1:] < steps[:-1] / 10
+    if not restarts.any() or not is_clock(steps):
+        return steps
+    how_often = counted(int(restarts.sum()), "time")
+    log.notes.append(f"steps begin again {how_often} while episodes go on, so they were added up")
+    return continued(steps, restarts)
 
 
 def _settings(columns: Rows) -> dict[str, Any]:
@@ -86,10 +143,8 @@ def _times(sheet: Sheet, name: str, mark: str | None, log: Log) -> Array | None:
     if (times > UNIX_TIMES).any():
         log.origin = float(times[times > UNIX_TIMES].min())
         return times - log.origin
-    if log.format == "monitor" and _restarts_at_most(times):
-        # One that appends to an old file counts from 0 again.
-        ends = np.where(np.diff(times) < 0, times[:-1], 0)
-        return np.concatenate([times[:1], times[1:] + ends.cumsum()])
+    if log.format == "monitor" and (falls(times) <= 1 or is_clock(times)):
+        return continued(times, np.diff(times) < 0)  # One that appends to a file counts from 0.
     return times
 
 
@@ -105,33 +160,6 @@ def _take_curve(log: Log, sheet: Sheet, found: Rows, others: Rows) -> None:
     if log.curve not in log.scalars:
         raise InputError(f"{sheet.path} has no values under {log.curve!r}")
     log.clock = int(np.nanmax(found["steps"]))
-
-
-def _check_rows_are_episodes(sheet: Sheet, found: Rows, columns: Rows) -> None:
-    unfinished = "done" in columns and (columns["done"] == 0).any()
-    ids = columns.get("episode", np.arange(2))
-    repeated = len(ids) > 2 and (ids[1:] == ids[:-1]).mean() > 0.5 and "env" not in columns
-    if "lengths" not in found and (unfinished or repeated):
-        raise InputError(
-            f"{sheet.path} seems to have a row for each step, not for each episode; "
-            "if its rows are episodes, name the column of returns with --returns"
-        )
-
-
-def _check_one_run(sheet: Sheet, found: Rows, columns: Rows) -> None:
-    counter = found.get("steps", columns.get("episode"))
-    if counter is None or counter.dtype == object:
-        return
-    stands = counter[1:] <= counter[:-1]
-    for name in ("run", "runid", "seed", "algorithm", "algo"):
-        if name in columns:
-            # A seed for each episode marks no run.
-            labels, codes = np.unique(columns[name].astype(str), return_inverse=True)
-            if len(labels) <= len(counter) / 2 and (stands & (np.diff(codes) != 0)).any():
-                raise InputError(
-                    f"{sheet.path} holds several runs, which differ in {name}; "
-                    "save each in a file of its own"
-                )
 
 
 def _take_episodes(log: Log, found: Rows, others: Rows) -> None:
@@ -154,17 +182,6 @@ def _take_episodes(log: Log, found: Rows, others: Rows) -> None:
         while name.lower() in RESERVED_NAMES or name in rows:
             name = f"source_{name}"
         rows[name] = values
-    if "step" not in rows:
-        # Rows that were sorted some other way go back into the order in which they ended.
-        if "time" in rows and not _restarts_at_most(rows["time"]):
-            log.episodes = take_rows(rows, rows["time"].argsort(kind="stable"))
-        elif "time" not in rows and "episode" in rows:
-            log.episodes = take_rows(rows, rows["episode"].argsort())
-
-
-def _restarts_at_most(times: Array) -> bool:
-    """Whether times go back so seldom that restarts explain it."""
-    return int((np.diff(times) < 0).sum()) <= max(1, len(times) // 10)
 
 
 def _is_ours(key: str, values: Array) -> bool:
@@ -173,4 +190,4 @@ def _is_ours(key: str, values: Array) -> bool:
         return set(values.tolist()) <= {"terminated", "truncated"}
     if key not in ("env", "episode") or values.dtype.kind != "i" or (values < 0).any():
         return False
-    return key == "env" or len(np.unique(values)) == len(values)
+    return key == "env" or is_unique(values)

@@ -9,11 +9,12 @@ from rollbook.episodes.table import NEVER, Array, Rows, take_rows
 from rollbook.errors import InputError, unknown
 from rollbook.importing.configs import logged_config
 from rollbook.importing.events import EventFile, read_events
-from rollbook.importing.log import LARGEST_STEP, Log, Points, listed
+from rollbook.importing.log import LARGEST_STEP, Log, Points
 from rollbook.importing.options import Options, is_env_count
 from rollbook.importing.restarts import check_one_run, joined_scalars, valid_until
 from rollbook.importing.trainers import RLLIB, RLLIB_STEPS, SKRL, Trainer, trainer_of
 from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG
+from rollbook.text import quoted
 
 
 def read_tensorboard(paths: Sequence[Path], options: Options, *, scalars_only: bool = False) -> Log:
@@ -77,7 +78,7 @@ def _chosen_tags(
     )
     raise InputError(
         f"{where} has no tag that is known to hold returns; name one with --returns (a point for "
-        f"each episode) or --curve (means). It has {listed(likely)}"
+        f"each episode) or --curve (means). It has {quoted(likely)}"
     )
 
 

@@ -31,8 +31,8 @@ def write_run(
     origin = log.origin or 0
     texts = [Text(step, when - origin, tag, text) for step, when, tag, text in log.texts]
     tables = {
-        "episodes": to_arrow("episodes", placed.episodes),
-        "excluded": to_arrow("excluded", placed.excluded),
+        "episodes": _table("episodes", placed.episodes),
+        "excluded": _table("excluded", placed.excluded),
         "scalars": _scalars(log),
         "texts": pa.Table.from_pylist(
             [text._asdict() | {"attempt": 0} for text in texts], SCHEMAS["texts"]
@@ -52,6 +52,7 @@ def write_run(
         "folded_attempt": 0,
         "state": asdict(state),
         "import_notes": log.notes,
+        "counts_episodes": placed.counts_episodes,
     }
     created = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
     lock = folder.claim()
@@ -79,6 +80,11 @@ def write_run(
         lock.release()
 
 
+def _table(name: str, rows: Rows) -> pa.Table:
+    """An unknown length is null, so that no reader averages it."""
+    return to_arrow(name, rows | {"length": np.ma.masked_equal(rows["length"], 0)})
+
+
 def _scalars(log: Log) -> pa.Table:
     if not log.scalars:
         return SCHEMAS["scalars"].empty_table()
@@ -91,7 +97,8 @@ def _scalars(log: Log) -> pa.Table:
 
 
 def _write_events(about: About, rows: Rows, scalars: pa.Table, texts: list[Text]) -> None:
-    episodes = Episodes(rows | {"time": np.nan_to_num(rows["time"])})
+    lengths = np.where(rows["length"] > 0, rows["length"], np.nan)
+    episodes = Episodes(rows | {"time": np.nan_to_num(rows["time"]), "length": lengths})
     sink = TensorBoardSink()
     sink.open(about)
     try:

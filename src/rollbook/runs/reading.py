@@ -1,6 +1,6 @@
 """Reading a run, be it live, crashed or closed. Readers never lock or write."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.books import Books
-from rollbook.episodes.table import Array, Context, Episodes, Rows
+from rollbook.episodes.table import CORE_COLUMNS, Array, Context, Episodes, Rows
 from rollbook.errors import InputError, unknown
 from rollbook.runs.folder import TABLES, PathLike, RunFolder
 from rollbook.runs.journal import read_commits
@@ -46,6 +46,8 @@ class RunData:
                 if self.manifest == before:
                     raise InputError(f"{self.path} is incomplete: its journal is missing") from None
         self.config: dict[str, Any] = self.manifest["config"]
+        # An imported log with neither env steps nor lengths has row numbers as its steps.
+        self.counts_episodes: bool = self.manifest.get("counts_episodes", False)
 
     def _open(self) -> None:
         self.status: str = self.manifest["status"]
@@ -75,12 +77,16 @@ class RunData:
     @cached_property
     def episodes(self) -> Episodes:
         """Finished training episodes."""
+        return self.episodes_without(())
+
+    def episodes_without(self, columns: Collection[str]) -> Episodes:
+        """`episodes`, sooner and in less memory for each column that is not read."""
         state = self.state
         open_counts = {self.manifest["id"]: (state.step, state.open_episodes)}
-        context = Context(open_counts, state.early_until, state.shaped)
-        return Episodes(
-            self._with_agents(self._rows("episodes")), self._excluded(training=True), context
-        )
+        context = Context(open_counts, state.early_until, state.shaped, self.counts_episodes)
+        # Agents' rows are found by the episode, and take its columns.
+        rows = self._rows("episodes", set(columns) - set(CORE_COLUMNS if self._agents else ()))
+        return Episodes(self._with_agents(rows), self._excluded(training=True), context)
 
     @cached_property
     def evaluations(self) -> Episodes:
@@ -110,14 +116,18 @@ class RunData:
     @property
     def books(self) -> Books:
         """The writer's clock, beside the lengths found in the tables."""
-        excluded = self.excluded
+        return self.books_of(self.episodes)
+
+    def books_of(self, episodes: Episodes) -> Books:
+        """`books`, from all the training episodes if they have been read already."""
+        excluded = episodes.excluded
         by_reason = {
-            reason: int(excluded.lengths[excluded["reason"] == reason].sum())
+            reason: int(np.nansum(excluded.lengths[excluded["reason"] == reason]))
             for reason in ("cut", "partial", "invalid")
         }
         return Books(
             self.state.step,
-            finished=int(self.episodes.lengths.sum()),
+            finished=int(np.nansum(episodes.lengths)),
             open=self.state.open_steps,
             reset_only=self.state.reset_only,
             **by_reason,
@@ -133,12 +143,18 @@ class RunData:
         merged = (part for chunk in Merge(feeds, self._states) for part in chunk.tables.values())
         return [RANK_SCHEMA.empty_table(), *merged]
 
-    def _parquet(self, name: str, columns: Sequence[str] | None = None, **options: Any) -> pa.Table:
+    def _parquet(
+        self,
+        name: str,
+        columns: Sequence[str] | None = None,
+        without: Collection[str] = (),
+        **options: Any,
+    ) -> pa.Table:
         path = self.folder.parquet(name, self.manifest["folded_attempt"])
         try:
             file = pq.ParquetFile(path, **options)
             if columns is None:
-                return file.read()
+                return file.read([each for each in file.schema_arrow.names if each not in without])
             schema = widest_schema(name, [file.schema_arrow])
             return file.read(_chosen(name, schema, columns).names)
         except (OSError, pa.ArrowException) as error:
@@ -146,18 +162,23 @@ class RunData:
                 raise InputError(f"{self.path} has been reopened; read it again") from None
             raise InputError(f"cannot read {path}: {error}") from None
 
-    def _rows(self, name: str) -> Rows:
+    def _rows(self, name: str, without: Collection[str] = ()) -> Rows:
         if not is_folded(self.manifest):
-            return to_rows(self.table(name))
+            table = self.table(name)
+            return to_rows(table.select([n for n in table.column_names if n not in without]))
         text = [field.name for field in SCHEMAS[name] if field.type == pa.string()]
-        return to_rows(self._parquet(name, read_dictionary=text))
+        return to_rows(self._parquet(name, without=without, read_dictionary=text))
 
-    def _with_agents(self, rows: Rows) -> Rows:
+    @cached_property
+    def _agents(self) -> dict[tuple[int | None, int], AgentTotals]:
         totals: dict[tuple[int | None, int], AgentTotals] = {}
         for row in self.table("agents").to_pylist():
             own = totals.setdefault((row["evaluation"], row["episode"]), AgentTotals())
             own[row["agent"]] = row["agent_return"], row["length"]
-        if not totals:
+        return totals
+
+    def _with_agents(self, rows: Rows) -> Rows:
+        if not (totals := self._agents):
             return rows
         evaluations = rows.get("evaluation", np.full(len(rows["step"]), None))
         keys = zip(evaluations.tolist(), rows["episode"].tolist(), strict=True)

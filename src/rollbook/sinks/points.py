@@ -1,6 +1,7 @@
 """An update as tagged numbers, for the sinks that draw curves."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -71,7 +72,8 @@ class TrackerPoints:
             tag = "charts/episodic_shaped_return" if episodes.context.shaped else RETURN_TAG
             columns = episodes.steps, episodes["time"], episodes.returns, episodes.lengths
             for step, time, total, length in zip(*(c.tolist() for c in columns), strict=True):
-                yield Point(step, time, {tag: total, LENGTH_TAG: length})
+                known = {} if math.isnan(length) else {LENGTH_TAG: length}
+                yield Point(step, time, {tag: total, **known})
         # A loop that marks no iterations still gets a curve: each episode is in one window.
         self._marked = self._marked or bool(update.iterations)
         if not self._marked and (values := summary_values("window", episodes.summary())):

@@ -68,4 +68,5 @@ def _lengths(table: str, part: pa.Table) -> int:
     """The ticks that these rows account for."""
     if table == "excluded":
         part = part.filter(is_training(table, part))
-    return int(part["length"].to_numpy().sum()) if table in ("episodes", "excluded") else 0
+    counts = table in ("episodes", "excluded")
+    return int(part["length"].fill_null(0).to_numpy().sum()) if counts else 0

@@ -73,7 +73,13 @@ class TensorBoardSink(FileSink):
         if episodes.context.shaped and not self._named_shaped:
             self._named_shaped = True
             records.append(_named_as_shaped(next(points), self._started))
-        records += self._records([RETURN_TAG, LENGTH_TAG], points)
+        if np.isnan(columns[-1]).any():  # An imported log may lack lengths.
+            for unknown, part in itertools.groupby(points, lambda point: point[3] != point[3]):
+                records += self._records(
+                    [RETURN_TAG] if unknown else [RETURN_TAG, LENGTH_TAG], part
+                )
+        else:
+            records += self._records([RETURN_TAG, LENGTH_TAG], points)
         for name in episodes.columns:
             if name in RESERVED_NAMES:
                 continue

@@ -39,7 +39,7 @@ class Interface:
         self._mask_parts = [k for k, p in self._parts.items() if p.path[:1] == ("action_mask",)]
         if action_mask is None:
             action_mask = (
-                getattr(policy, "masked", False) and self.discrete and not self._mask_parts
+                policy.masked and self.discrete and not self._mask_parts
             )
         self._action_mask = action_mask
 

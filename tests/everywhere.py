@@ -1,11 +1,15 @@
 """Runs the tests in each given environment, and fails if any test ran in none of them."""
 
+import os
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
+
+# Two runs share two cores, so spinning threads would only take time from the other.
+ENV = os.environ | {"ROLLBOOK_SHARED_TESTS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def run(environment):
@@ -14,7 +18,7 @@ def run(environment):
         report = Path(folder, "report.xml")
         command = [f"{environment}/bin/python", "-m", "pytest", "-rfE", f"--junitxml={report}"]
         command += ["-p", "no:cacheprovider", f"--basetemp={folder}/tmp"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, env=ENV, check=False)
         print(f"==== {environment}\n{done.stdout}{done.stderr}", flush=True)
         cases = ElementTree.parse(report).iter("testcase") if report.exists() else ()
         return done.returncode, {name(case): outcome(case) for case in cases}

@@ -303,9 +303,9 @@ def test_presets_name_only_algorithms_and_settings_that_those_read(suite):
             pytest.param(name, "ALE/Breakout-v5", marks=needs("ale_py"))
             for name in ("ppo", "dqn", "c51", "qdagger", "sac")
         ),
-        pytest.param("ppo", "envpool/CoinrunEasy-v0", marks=needs("envpool", "ale_py")),
-        pytest.param("dqn", "envpool/Pong-v5", marks=needs("envpool", "ale_py")),
-        pytest.param("c51", "gymnax/Breakout-MinAtar", marks=needs("gymnax", "ale_py")),
+        pytest.param("ppo", "envpool/CoinrunEasy-v0", marks=needs("envpool")),
+        pytest.param("dqn", "envpool/Pong-v5", marks=needs("envpool")),
+        pytest.param("c51", "gymnax/Breakout-MinAtar", marks=needs("gymnax")),
     ],
 )
 def test_a_short_run_on_real_pixels(algorithm, env):
@@ -318,7 +318,7 @@ def test_a_short_run_on_real_pixels(algorithm, env):
     assert any(tag.endswith("_loss") for tag in result.run.scalars)
 
 
-@needs("envpool", "ale_py")
+@needs("envpool")
 def test_a_short_run_of_sac_ae_on_dm_control():
     # In a process of its own, since other tests have imported EnvPool.
     arguments = "train sac-ae envpool/CartpoleSwingup-v1 --steps 16 --learning-starts 10 --out run"

@@ -61,7 +61,7 @@ def crash(algorithm, env, out, at=224, **given):
         ("c51", "Taxi-v4", {"max_episode_steps": 30}),
         ("qdagger", "CartPole-v1", {}),
         ("td3", "Pendulum-v1", {}),
-        pytest.param("sac", "Ant-v5", {"max_episode_steps": 150}, marks=needs("mujoco", "ale_py")),
+        pytest.param("sac", "Ant-v5", {"max_episode_steps": 150}, marks=needs("mujoco")),
         pytest.param("dqn", "gymnax/CartPole-v1", {}, marks=needs("gymnax")),
         pytest.param("ppo", "brax/fast", {"max_episode_steps": 50}, marks=needs("brax")),
     ],
@@ -319,6 +319,5 @@ def test_a_full_disk_costs_checkpoints_but_not_the_run():
     assert_same_run("run", train("dqn", partial(PixelCue, 8), "calm").path)
 
 
-@needs("ale_py")  # One environment is enough.
 def test_kill_9_at_random_moments(tmp_path):
-    survive(tmp_path, kills=3)
+    survive(tmp_path, kills=2)

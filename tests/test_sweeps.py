@@ -24,7 +24,7 @@ def dies():
     os._exit(7)
 """
 SMALL = "--steps 64 --rollout-steps 8 --hidden 4 --eval-episodes 1 --out sweep"
-trains = needs("jax", "ale_py")  # One environment is enough.
+trains = needs("jax")
 
 
 def listed(command, *arguments):

@@ -15,7 +15,7 @@ MODES = ["same_step", "next_step", "disabled"] if HAS_MODES else ["same_step"]
 
 def needs(*modules):
     missing = [name for name in modules if importlib.util.find_spec(name) is None]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' '.join(modules)}")
 
 
 needs_modes = pytest.mark.skipif(not HAS_MODES, reason="needs Gymnasium 1.1")

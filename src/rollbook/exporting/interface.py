@@ -38,9 +38,7 @@ class Interface:
             raise InputError("two parts of the observation would have one name; rename a key")
         self._mask_parts = [k for k, p in self._parts.items() if p.path[:1] == ("action_mask",)]
         if action_mask is None:
-            action_mask = (
-                policy.masked and self.discrete and not self._mask_parts
-            )
+            action_mask = policy.masked and self.discrete and not self._mask_parts
         self._action_mask = action_mask
 
     def __call__(self, inputs: Mapping[str, Any], xp: Any, noise: Any = None) -> dict[str, Any]:

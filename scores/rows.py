@@ -18,7 +18,7 @@ class Row(NamedTuple):
 
     @property
     def name(self):
-        task = self.env.rpartition("/")[2].partition("-")[0].lower()
+        task = self.env.rpartition("/")[2].partition("-v")[0].lower()
         return f"{self.algorithm}{'-lstm' * ('lstm' in self.flags)}-{task}-{self.steps}"
 
     @property

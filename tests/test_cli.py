@@ -5,7 +5,8 @@ import pytest
 from toys import needs
 
 import rollbook as rb
-from rollbook.training.configure import configure
+from rollbook.algorithms.catalogue import Algorithm
+from rollbook.training.configure import checked_settings, configure
 
 TRAIN = ("train", "ppo", "CartPole-v1")
 
@@ -54,7 +55,9 @@ def test_bad_input_gets_one_line_and_no_folder(arguments, message, command):
 
 
 @needs("jax")
-@pytest.mark.parametrize("space", ["observation_space = Text(5)", "action_space = MultiBinary(2)"])
+@pytest.mark.parametrize(
+    "space", ["observation_space = Text(5)", "action_space = Box(0, 9, (2,), int)"]
+)
 def test_an_unsupported_space_is_named(space, command):
     Path("odd.py").write_text(
         f"from gymnasium.spaces import *\nimport toys\nclass Odd(toys.Scripted):\n    {space}\n"
@@ -82,7 +85,8 @@ def test_keywords_beat_the_file_which_beats_the_preset():
     text = '\ufeff# mine\r\nSteps = "5k"\r\n\r\ngae-lambda = 0.5\r\nhidden = [8, 4]\r\n'
     text += "[env_kwargs]\r\nG = 1"
     Path("mine.toml").write_bytes(text.encode())
-    settings = configure("ppo", "CartPole-v1", "mine.toml", {"gae_lambda": "0.25"})
+    given = checked_settings("mine.toml", {"gae_lambda": "0.25"})
+    settings = configure(Algorithm.of("ppo"), "CartPole-v1", given)
     assert (settings.steps, settings.gae_lambda, settings.rollout_steps) == (5000, 0.25, 128)
     assert (settings.hidden, settings.env_kwargs) == ((8, 4), {"G": 1})
 
@@ -104,7 +108,7 @@ def test_keywords_beat_the_file_which_beats_the_preset():
 def test_a_bad_settings_file_is_named(content, message):
     Path("mine.toml").write_bytes(content)
     with pytest.raises(rb.InputError, match=message):
-        configure("ppo", None, "mine.toml", {})
+        checked_settings("mine.toml", {})
 
 
 def test_show_gives_any_window_of_a_live_run_and_keeps_text_as_text(command):

@@ -1,12 +1,12 @@
 """Keeping compiled programs between runs, in JAX's own cache."""
 
+import importlib.util
 import os
 import platform
 import zlib
 from contextlib import suppress
 
 import numpy as np
-import platformdirs
 
 from rollbook.errors import require
 
@@ -15,7 +15,9 @@ MIN_SECONDS = 0.02  # Quicker programs are compiled again.
 
 def keep_compiled_programs() -> None:
     """Unless the user has a cache, or has set JAX_ENABLE_COMPILATION_CACHE=false."""
-    config = require("jax", "train").config
+    if not importlib.util.find_spec("jax"):  # That is reported once the user's input is checked.
+        return
+    config, platformdirs = require("jax", "train").config, require("platformdirs", "train")
     if config.jax_compilation_cache_dir or not config.jax_enable_compilation_cache:
         return
     # A cluster's nodes share a home folder, but not always an instruction set.

@@ -14,10 +14,8 @@ import sys
 from examples import loopback
 
 MARK = "measured: "
-TIMES = {"µs": 1e6, "s": 1}
 GROUPS = (
     "training",
-    "solving",
     "workers",
     "counting",
     "writing",
@@ -31,7 +29,7 @@ def all_rows():
     return [row for name in GROUPS for row in importlib.import_module(f"benchmarks.{name}").ROWS]
 
 
-def measure(row, contender, number):
+def measure(row, contender):
     command = [
         f".venvs/{row.environment}/bin/python",
         "-m",
@@ -40,7 +38,7 @@ def measure(row, contender, number):
         "--contender",
         contender,
     ]
-    os.environ.update(BENCHMARK_ROUND=str(number), JAX_ENABLE_COMPILATION_CACHE="false")
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Start-up is that of a first run.
     # These make NumPy fall back to older kernels, for every contender alike.
     env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     if row.starts_ray:
@@ -54,9 +52,9 @@ def measure(row, contender, number):
 
 def report(row, rounds):
     results = {name: [] for name in row.contenders}
-    for number in range(rounds or row.rounds):
+    for _ in range(rounds):
         for name in row.contenders:
-            results[name].append(measure(row, name, number))
+            results[name].append(measure(row, name))
     medians = {
         name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         for name, runs in results.items()
@@ -65,10 +63,9 @@ def report(row, rounds):
     def cell(name):
         figures = dict(medians[name])
         rate = figures.pop("rate")
-        digits = 0 if rate >= 100 else 2
-        text = f"{rate:,.{digits}f} {row.unit}"
-        if row.unit in TIMES:
-            text = f"{TIMES[row.unit] / rate:,.2f} {row.unit}"
+        text = f"{rate:,.{0 if rate >= 100 else 2}f} {row.unit}"
+        if row.unit == "µs":
+            text = f"{1e6 / rate:,.2f} µs"
         extras = ", ".join(f"{key} {value:.2f}" for key, value in figures.items())
         return f"{text} ({extras})" if extras else text
 
@@ -85,7 +82,7 @@ def report(row, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="rows whose names start with these")
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contender:

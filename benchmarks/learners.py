@@ -117,6 +117,7 @@ def rejax(work):
         options["agent_kwargs"] = {"activation": "tanh", "hidden_layer_sizes": work.hidden}
     else:
         options = {"batch_size": work.batch_size, "fill_buffer": 0}
+        options["buffer_size"] = 10_000  # It slows down as this grows.
         options["num_epochs"] = work.num_envs // work.train_every
         options |= {
             "dqn": {"agent_kwargs": relu, "ddqn": True},  # Its DQN and TD3 are always 64 by 64.

@@ -11,4 +11,3 @@ class Row(NamedTuple):
     contenders: dict[str, Callable[[], dict[str, float]]]
     environment: str = "latest"
     starts_ray: bool = False
-    rounds: int = 3

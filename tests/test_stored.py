@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from toys import needs
 
 import rollbook as rb
 
@@ -66,3 +67,11 @@ def test_a_checkpoint_of_format_1():
     np.testing.assert_allclose(
         policy(np.array([[1000.0], [1050.0]])), [[152.4091], [152.5756]], rtol=1e-5
     )
+
+
+@needs("jax")
+def test_a_trained_run_of_format_1_goes_on_with_its_replay_and_its_open_episodes():
+    shutil.copytree(STORED / "format-1" / "trained", "run")
+    result = rb.resume("run", steps=192)
+    assert (result.resumed_at, result.steps, result.run.books.balanced) == (96, 192, True)
+    assert result.run.excluded.where(reason="cut").steps.min() >= 190

@@ -75,6 +75,7 @@ def test_the_tracker_equals_a_naive_loop_and_the_books_balance(mode, seed, monke
     rng = np.random.default_rng(seed)
     width = int(rng.choice([1, 2, 5, 70, 130]))
     monkeypatch.setattr(block, "MAX_ROWS", int(rng.choice([1, 3, 16, 1024])))
+    monkeypatch.setattr(block, "MIN_BLOCK_CELLS", [0, 40, 4096][seed % 3])
     with_columns, irregular, chance = seed % 2, seed % 4 > 1, rng.choice([0.02, 0.2, 0.6])
     tracker = rb.Tracker(
         width, mode, {name: ("x", name) for name in REDUCERS} if with_columns else {}

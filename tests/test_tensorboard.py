@@ -13,9 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorboard.compat.proto.event_pb2 import Event
 from toys import eventually
 
 import rollbook as rb
+from rollbook.sinks.events import scalar_events
 
 
 @pytest.fixture(scope="module")
@@ -75,3 +77,17 @@ def test_logs_and_columns_are_served_beside_the_episodes(served):
 
 def test_a_shaped_reward_is_named_so(served):
     assert "shaped" in served("tags")["."]["charts/episodic_return"]["displayName"]
+
+
+@pytest.mark.parametrize("tags", [("a",), ("é" * 100, "", "b/c")])
+def test_events_made_in_bulk_are_protobufs_own_bytes(tags):
+    steps = sorted({0, *(128**power - less for power in range(9) for less in (0, 1)), 2**63 - 1})
+    rng = np.random.default_rng(0)
+    values = rng.choice([0, -0.1, 1 / 3, 1e300, -np.inf, np.nan], (len(steps), len(tags)))
+    times, expected = 1e9 + rng.random(len(steps)), []
+    for step, time, row in zip(steps, times, values, strict=True):
+        event = Event(step=step, wall_time=time)
+        for tag, value in zip(tags, row, strict=True):
+            event.summary.value.add(tag=tag, simple_value=value)
+        expected.append(event.SerializeToString())
+    assert scalar_events(tags, np.array(steps), times, values) == expected

@@ -148,3 +148,22 @@ def test_device_arrays_count_the_same_with_one_transfer_a_block(library, monkeyp
     assert len(found) > 200
     for name in ("episode", "step", "episode_return", "length", "cost"):
         np.testing.assert_array_equal(found[name], expected[name])
+
+
+def test_blocks_between_single_steps_keep_their_ticks_and_may_be_reused():
+    rng, mixed, single = np.random.default_rng(0), rb.Tracker(8), rb.Tracker(8)
+    rewards, ends, never = np.empty((700, 8), np.float32), *np.zeros((2, 700, 8), bool)
+    for count in [128, 128, 1, 0, 700, 1, 1, *[700] * 7, 3, 1]:
+        rewards[:], ends[:] = rng.normal(size=ends.shape), rng.random(ends.shape) < 0.01
+        rows = list(zip(rewards[:count], ends, never, strict=False))
+        for row in rows:
+            single.step(*row)
+        if count == 1:
+            mixed.step(*rows[0])
+        else:
+            mixed.step_block(rewards[:count], ends[:count], never[:count])
+    ours, expected = mixed.drain(), single.drain()
+    for name in ("episode", "step", "env", "episode_return", "length"):
+        np.testing.assert_array_equal(ours[name], expected[name])
+    assert (np.diff(ours["time"]) >= 0).all()
+    assert mixed.books() == single.books()

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.episodes.devices import DeviceRows, is_jax, is_torch, to_host
+from rollbook.episodes.checks import FLAG, checked
+from rollbook.episodes.devices import DeviceRows
 from rollbook.episodes.table import Array
 
 MAX_CELLS = 1 << 20
 MAX_ROWS = 1024
+MIN_BLOCK_CELLS = 1 << 15
 MAX_RAW_WIDTH = 64
-FLAG = np.dtype(bool)
 ABSENT = -1
 
 
@@ -27,7 +28,7 @@ class Lane:
         if not isinstance(value, np.ndarray):
             if self._device is None or self._device.kind != (value.dtype, value.device):
                 self._transfer()
-                self._device = DeviceRows(value, len(self.host))
+                self._device = DeviceRows(value, min(MAX_ROWS, len(self.host)))
             self._device.put(index, value)
             return
         if self._widens and value.dtype != self.host.dtype:
@@ -48,7 +49,10 @@ class Block:
     """A bounded buffer of rows, each with the tick of its first cell and its time."""
 
     def __init__(self, num_envs: int, columns: Iterable[str]):
-        self.capacity = max(1, min(MAX_ROWS, MAX_CELLS // num_envs))
+        self.max_steps = max(1, min(MAX_ROWS, MAX_CELLS // num_envs))  # For rows given singly.
+        # Settling has a fixed cost, which narrow [time, env] arrays would pay every few calls.
+        self.capacity = max(self.max_steps, MIN_BLOCK_CELLS // num_envs)
+        self.rows = 0
         self._shape = shape = (self.capacity, num_envs)
         self.rewards = Lane(shape, np.float64)
         self.terminated = Lane(shape, bool)
@@ -56,6 +60,7 @@ class Block:
         self.columns = {name: (Lane(shape, None), Lane(shape, bool)) for name in columns}
         self.first_ticks: list[int] = []
         self.times: list[float] = []
+        self._spans: dict[int, int] = {}  # Entries of those two that stand for several full rows.
         # For few envs, keeping a row's bytes costs half as much as three writes into arrays.
         self.raw: list[bytes] = []  # Rewards, terminated and truncated of the newest rows, in turn.
         self.raw_dtype: np.dtype[Any] | None = None
@@ -64,28 +69,43 @@ class Block:
         self.positions: Array | None = None  # Each cell's place in its row's batch, or ABSENT.
         self.idle: Lane | None = None
 
-    def __len__(self) -> int:
-        return len(self.times)
-
     def put_plain(self, rewards: Array, terminated: Array, truncated: Array) -> None:
         """Write the next row, and let rows of its type take the quicker way from now on."""
         if rewards.dtype is not self._checked_dtype or self.raw:
-            self.unpack_raw()
-            self._checked_dtype = checked("rewards", rewards, rewards.shape).dtype
-            self.raw_dtype = rewards.dtype if len(rewards) <= MAX_RAW_WIDTH else None
-        row = len(self.times)
-        self.rewards.host[row] = rewards
-        self.terminated.host[row] = terminated
-        self.truncated.host[row] = truncated
+            self.expect_raw(checked("rewards", rewards, rewards.shape).dtype)
+        self.rewards.host[self.rows] = rewards
+        self.terminated.host[self.rows] = terminated
+        self.truncated.host[self.rows] = truncated
+
+    def expect_raw(self, dtype: np.dtype[Any]) -> None:
+        self.unpack_raw()
+        self._checked_dtype = dtype
+        self.raw_dtype = dtype if self._shape[1] <= MAX_RAW_WIDTH else None
 
     def unpack_raw(self) -> None:
         if self.raw:
-            rows = slice(len(self) - len(self.raw) // 3, len(self))
             lanes = (self.rewards, self.raw_dtype), (self.terminated, FLAG), (self.truncated, FLAG)
             for first, (lane, dtype) in enumerate(lanes):
                 values = np.frombuffer(b"".join(self.raw[first::3]), dtype)
-                lane.host[rows] = values.reshape(-1, self._shape[1])
+                values = values.reshape(-1, self._shape[1])
+                lane.host[self.rows - len(values) : self.rows] = values
             self.raw.clear()
+
+    def stamp_full_rows(self, count: int, first_tick: int, time: float) -> None:
+        self._spans[len(self.times)] = count
+        self.first_ticks.append(first_tick)
+        self.times.append(time)
+        self.rows += count
+
+    def stamps(self) -> tuple[Array, Array]:
+        """Each row's first tick and time."""
+        ticks, times = np.array(self.first_ticks, np.int64), np.array(self.times)
+        if not self._spans:
+            return ticks, times
+        counts, width = np.ones(len(ticks), np.intp), self._shape[1]
+        counts[list(self._spans)] = list(self._spans.values())
+        offsets = (ticks - (counts.cumsum() - counts) * width).repeat(counts)
+        return offsets + np.arange(0, self.rows * width, width), times.repeat(counts)
 
     def put_positions(self, index: Any, positions: Array) -> None:
         if self.positions is None:
@@ -99,24 +119,6 @@ class Block:
     def clear(self) -> None:
         self.first_ticks.clear()
         self.times.clear()
+        self._spans.clear()
         self.raw.clear()
-        self.positions = self.idle = None
-
-
-def checked(name: str, value: Any, shape: tuple[int, ...], *, text: bool = False) -> Any:
-    """`value` as a NumPy array of `shape`, or as it is if it is one row on a device."""
-    if not isinstance(value, np.ndarray):
-        if (is_torch(value) or is_jax(value)) and value.shape == shape and len(shape) == 1:
-            return value
-        try:
-            value = to_host(value)
-        except ValueError:
-            raise ValueError(f"{name} is ragged, but must have shape {shape}") from None
-    if value.shape != shape:
-        if shape != (1,) or value.size != 1:
-            axes = "one value per env" if len(shape) == 1 else "[time, env]"
-            raise ValueError(f"{name} has shape {value.shape}, but must be {axes}: {shape}")
-        value = value.reshape(1)
-    if not text and value.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold numbers or flags, not {value.ravel()[:1].tolist()}")
-    return value
+        self.rows, self.positions, self.idle = 0, None, None

@@ -40,10 +40,10 @@ class Ledger:
         self.waiting = 0
 
     def settle(self, block: Block, origin: float) -> None:
-        size = len(block)
+        size = block.rows
         rewards, terminated = block.rewards.take(size), block.terminated.take(size)
         done = terminated | block.truncated.take(size)
-        first_ticks = np.array(block.first_ticks, np.int64)
+        first_ticks, times = block.stamps()
         positions = None if block.positions is None else block.positions[:size]
         idle = block.idle.take(size) if block.idle else None
 
@@ -71,7 +71,7 @@ class Ledger:
             "episode_return": segments.reduce(np.add, self._returns, rewards, 0),
             "length": lengths,
             "end": ENDS.take(terminated[rows, envs].view(np.uint8)),
-            "time": (np.array(block.times) - origin)[rows],
+            "time": times[rows] - origin,
         }
         for name, (values, seen_lane) in block.columns.items():
             seen = seen_lane.take(size)

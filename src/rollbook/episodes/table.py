@@ -298,6 +298,10 @@ def is_none(values: Array) -> Array:
     return np.asarray(np.equal(values, np.array(None)))
 
 
+def holds_text(values: Array) -> bool:
+    return values.dtype == object and any(isinstance(value, str) for value in values)
+
+
 def _missing(values: Array) -> Array:
     return np.asarray(is_none(values) | (values != values))
 

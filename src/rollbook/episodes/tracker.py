@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from rollbook.episodes.block import ABSENT, FLAG, Block, Lane, checked
+from rollbook.episodes.block import ABSENT, Block, Lane
 from rollbook.episodes.books import Books
+from rollbook.episodes.checks import FLAG, checked, checked_column, checked_envs, checked_mask
 from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs, StepView, parse_columns
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.ledger import Ledger
-from rollbook.episodes.table import NEVER, Array, Context, Episodes, Rows, is_none
+from rollbook.episodes.table import NEVER, Array, Context, Episodes, Rows
 
 AUTORESET_MODES = ("same_step", "next_step", "disabled")
 MAX_ENVS = 1 << 24
@@ -81,7 +82,7 @@ class Tracker:
         block, clock, shape = self._block, self.clock, self._shape
         clock.lock.acquire()  # Twice as quick as `with`.
         try:
-            row, delivered = len(block.times), self.num_envs
+            row, delivered = block.rows, self.num_envs
             if (
                 type(rewards) is type(terminated) is type(truncated) is ndarray
                 and rewards.shape == terminated.shape == truncated.shape == shape
@@ -97,7 +98,8 @@ class Tracker:
             block.first_ticks.append(clock.now)
             clock.now += delivered
             block.times.append(monotonic())
-            if row + 1 < block.capacity:
+            block.rows = rows = row + 1
+            if rows < block.max_steps:
                 return
             self._settle()
         finally:
@@ -118,34 +120,26 @@ class Tracker:
 
         `present` is False where an env did not step; such a cell takes no tick.
         """
-        shape = (len(rewards), self.num_envs)
-        writes = self._checked(shape, rewards, terminated, truncated, info)
-        idle = _unless_all(False, "idle", idle, shape)
-        present = _unless_all(True, "present", present, shape)
-        block, clock, start = self._block, self.clock, 0
+        block, clock, count = self._block, self.clock, len(rewards)
+        shape = (count, self.num_envs)
+        idle = checked_mask("idle", idle, shape, False)
+        present = checked_mask("present", present, shape, True)
         with clock.lock:
-            block.unpack_raw()
-            while start < shape[0]:
-                row = len(block)
-                count = min(shape[0] - start, block.capacity - row)
-                source, target = slice(start, start + count), slice(row, row + count)
-                for lane, value in writes:
-                    lane.put(target, value[source])
-                if idle is not None:
-                    block.put_idle(target, idle[source])
-                if present is None:
-                    stop = clock.now + count * self.num_envs
-                    block.first_ticks.extend(range(clock.now, stop, self.num_envs))
-                else:
-                    places = present[source].cumsum(axis=1)
-                    block.put_positions(target, np.where(present[source], places - 1, ABSENT))
-                    *firsts, stop = (clock.now + np.append(0, places[:, -1].cumsum())).tolist()
-                    block.first_ticks.extend(firsts)
-                clock.now = stop
-                block.times.extend([monotonic()] * count)
-                start += count
-                if len(block) == block.capacity:
-                    self._settle()
+            if (
+                type(rewards) is type(terminated) is type(truncated) is ndarray
+                and rewards.shape == terminated.shape == truncated.shape == shape
+                and rewards.dtype is block.raw_dtype
+                and terminated.dtype is truncated.dtype is FLAG
+                and present is idle is None
+                and not self.columns
+                and 0 < count < block.capacity - block.rows
+            ):
+                block.raw += rewards.tobytes(), terminated.tobytes(), truncated.tobytes()
+                block.stamp_full_rows(count, clock.now, monotonic())
+                clock.now += count * self.num_envs
+            else:
+                writes = self._checked(shape, rewards, terminated, truncated, info)
+                self._put_rows(writes, present, idle)
         self._announce()
 
     def reset(self, mask: Any = None) -> None:
@@ -225,9 +219,8 @@ class Tracker:
         """The clock, beside what became of every row that this tracker was given."""
         with self.clock.lock:
             self._settle()
-            return Books(
-                self.clock.now, open=int(self._ledger.lengths.sum()), **self._ledger.totals
-            )
+            open_steps = int(self._ledger.lengths.sum())
+            return Books(self.clock.now, open=open_steps, **self._ledger.totals)
 
     def unseen_columns(self) -> list[str]:
         """Columns for which no step has had a value."""
@@ -247,7 +240,7 @@ class Tracker:
         return values
 
     def _settle(self) -> None:
-        if len(self._block):
+        if self._block.rows:
             try:
                 self._block.unpack_raw()
                 self._ledger.settle(self._block, self.clock.origin)
@@ -281,7 +274,7 @@ class Tracker:
         block, shape = self._block, self._shape
         block.unpack_raw()
         if envs is not None:
-            envs = self._checked_envs(envs)
+            envs = checked_envs(envs, self.num_envs)
             shape = envs.shape
         writes = self._checked(shape, rewards, terminated, truncated, info)
         idle = None if idle is None else checked("idle", idle, shape)
@@ -302,15 +295,29 @@ class Tracker:
             block.put_idle((row, envs), to_host(idle))
         return len(envs)
 
-    def _checked_envs(self, envs: Any) -> Array:
-        ids = to_host(envs)
-        if (
-            ids.ndim != 1
-            or ids.dtype.kind not in "iu"
-            or ((ids < 0) | (ids >= self.num_envs)).any()
-        ):
-            raise ValueError(f"envs must list env numbers from 0 to {self.num_envs - 1}, not {ids}")
-        return ids
+    def _put_rows(self, writes: Writes, present: Array | None, idle: Array | None) -> None:
+        """Buffer [time, env] arrays of any kind, and settle whenever the block is full."""
+        block, clock, rewards, start = self._block, self.clock, writes[0][1], 0
+        block.expect_raw(rewards.dtype)
+        while count := min(len(rewards) - start, block.capacity - block.rows):
+            source, target = slice(start, start + count), slice(block.rows, block.rows + count)
+            for lane, value in writes:
+                lane.put(target, value[source])
+            if idle is not None:
+                block.put_idle(target, idle[source])
+            if present is None:
+                block.stamp_full_rows(count, clock.now, monotonic())
+                clock.now += count * self.num_envs
+            else:
+                places = present[source].cumsum(axis=1)
+                block.put_positions(target, np.where(present[source], places - 1, ABSENT))
+                *firsts, clock.now = (clock.now + np.append(0, places[:, -1].cumsum())).tolist()
+                block.first_ticks += firsts
+                block.times += [monotonic()] * count
+                block.rows += count
+            start += count
+            if block.rows == block.capacity:
+                self._settle()
 
     def _checked(
         self, shape: tuple[int, ...], rewards: Any, terminated: Any, truncated: Any, info: Any
@@ -326,25 +333,7 @@ class Tracker:
         if not isinstance(info, StepView):
             info = StepView(None, None, rewards, terminated, truncated, info)
         for name, column in self.columns.items():
-            label = f"column {name!r}"
-            values, seen = column.read(info)
-            if values is None:
-                values = seen = np.zeros(shape, bool)
-            values = checked(label, values, shape, text=True)
-            seen = np.ones(shape, bool) if seen is None else checked(label, seen, shape)
-            if isinstance(values, ndarray) and values.dtype.kind in "OUS":
-                values = values.astype(object)
-                seen = to_host(seen).astype(bool) & ~is_none(values)
-                if not column.takes_text:
-                    numbers = np.where(seen, values, 0).tolist()
-                    values = checked(f"{label} ({column.reduce})", numbers, shape)
-            writes.extend(zip(block.columns[name], (values, seen), strict=True))
+            writes += zip(
+                block.columns[name], checked_column(name, column, info, shape), strict=True
+            )
         return writes
-
-
-def _unless_all(usual: bool, name: str, mask: Any, shape: tuple[int, int]) -> Array | None:
-    """A block's mask, or None if it says nothing and the quicker path applies."""
-    if mask is None:
-        return None
-    flags: Array = checked(name, mask, shape).astype(bool, copy=False)
-    return None if np.count_nonzero(flags) == usual * flags.size else flags

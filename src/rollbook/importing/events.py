@@ -17,7 +17,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from rollbook.errors import InputError
 from rollbook.importing.log import LARGEST_STEP, Points, Text
-from rollbook.sinks.tensorboard import masked_checksums
+from rollbook.sinks.events import masked_checksums
 from rollbook.text import counted
 
 HEADER = struct.Struct("<Q4s")

@@ -16,7 +16,7 @@ from rollbook.runs.saved import Position
 from rollbook.runs.state import RunState
 from rollbook.runs.tables import SCHEMAS, Tables, to_arrow
 from rollbook.sinks.fanout import Fanout
-from rollbook.sinks.update import Text, Update
+from rollbook.sinks.update import Evaluation, Text, Update
 
 FLUSH_SECONDS = 0.5
 MAX_WAITING_EPISODES = 100_000
@@ -94,28 +94,35 @@ class Recorder:
 
 
 def _tables(update: Update, attempt: int) -> Tables:
-    evaluated = Episodes.concat(evaluation.episodes for evaluation in update.evaluations)
-    excluded: Rows = join_rows([update.episodes.excluded.rows, evaluated.excluded.rows])
-    agents = join_rows([agent_rows(update.episodes.rows), agent_rows(evaluated.rows)])
-    agents["agent_return"] = agents["episode_return"]
-    rows: dict[str, dict[str, Any]] = {
-        "episodes": _without(update.episodes.rows, AGENTS),
-        "evaluations": _without(evaluated.rows, AGENTS),
-        "excluded": _without(excluded, AGENTS, "mode"),
-        "agents": {name: agents[name] for name in SCHEMAS["agents"].names if name in agents},
-        "scalars": {**update.scalars._asdict(), "attempt": [attempt] * len(update.scalars.step)},
-        "texts": {
-            **{name: [getattr(each, name) for each in update.texts] for name in Text._fields},
-            "attempt": [attempt] * len(update.texts),
-        },
+    """The tables that have new rows."""
+    rows = _episode_rows(update.episodes, update.evaluations)
+    iterations, texts = update.iterations, update.texts
+    logged: dict[str, dict[str, Any]] = {
+        "scalars": update.scalars._asdict(),
+        "texts": {name: [getattr(each, name) for each in texts] for name in Text._fields},
         "iterations": {
-            "step": [each.step for each in update.iterations],
-            "iteration": [each.number for each in update.iterations],
-            "time": [each.time for each in update.iterations],
-            "attempt": [attempt] * len(update.iterations),
+            "step": [each.step for each in iterations],
+            "iteration": [each.number for each in iterations],
+            "time": [each.time for each in iterations],
         },
     }
+    for name, table in logged.items():
+        rows[name] = table | {"attempt": np.full(len(table["step"]), attempt, np.int64)}
     return {name: to_arrow(name, table) for name, table in rows.items() if len(table["step"])}
+
+
+def _episode_rows(trained: Episodes, evaluations: list[Evaluation]) -> dict[str, Rows]:
+    played = {"episodes": trained}
+    if evaluations:
+        played["evaluations"] = Episodes.concat(each.episodes for each in evaluations)
+    rows = {name: _without(table.rows, AGENTS) for name, table in played.items()}
+    excluded = join_rows([table.excluded.rows for table in played.values()])
+    rows["excluded"] = _without(excluded, AGENTS, "mode")
+    if teams := [agent_rows(table.rows) for table in played.values() if AGENTS in table.rows]:
+        agents = join_rows(teams)
+        agents["agent_return"] = agents["episode_return"]
+        rows["agents"] = {name: agents[name] for name in SCHEMAS["agents"].names if name in agents}
+    return rows
 
 
 def _without(rows: Rows, *names: str) -> Rows:

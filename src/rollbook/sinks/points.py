@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from rollbook.episodes.summary import Summary
 from rollbook.sinks.update import Update
@@ -30,30 +31,35 @@ def summary_values(prefix: str, summary: Summary) -> dict[str, float]:
     """With no episodes there is no mean, least of all a zero."""
     values: dict[str, float] = {}
     if summary.count:
-        name = f"{prefix}/shaped_return" if summary.shaped else f"{prefix}/return"
-        values = {
-            f"{name}_{each}": getattr(summary, each) for each in ("mean", "std", "min", "max")
-        }
-        values[f"{prefix}/episodes"] = summary.count
+        figures: tuple[Any, ...] = summary.mean, summary.std, summary.min, summary.max
+        values = dict(
+            zip(_summary_tags(prefix, summary.shaped), (*figures, summary.count), strict=True)
+        )
     if summary.invalid:
         values[f"{prefix}/invalid_episodes"] = summary.invalid
     return values
+
+
+@cache
+def _summary_tags(prefix: str, shaped: bool) -> tuple[str, ...]:
+    name = f"{prefix}/shaped_return" if shaped else f"{prefix}/return"
+    return f"{name}_mean", f"{name}_std", f"{name}_min", f"{name}_max", f"{prefix}/episodes"
 
 
 def logged_points(update: Update) -> Iterator[Point]:
     """One point per call of `log`, then the summaries of iterations and evaluations."""
     scalars = update.scalars
     # A trainer's own curve under one of our tags would spoil ours, so it is moved.
-    moved = {tag: f"trainer/{tag}" if tag.startswith(_OURS) else tag for tag in set(scalars.tag)}
-    tags, start = list(map(moved.__getitem__, scalars.tag)), 0
-    for (step, time), group in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):
-        stop = start + len(list(group))
-        yield Point(step, time, dict(zip(tags[start:stop], scalars.value[start:stop], strict=True)))
-        start = stop
+    moved = {tag: f"trainer/{tag}" for tag in set(scalars.tag) if tag.startswith(_OURS)}
+    tags = map(moved.get, scalars.tag, scalars.tag) if moved else scalars.tag
+    pairs = zip(tags, scalars.value, strict=True)
+    for (step, time), call in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):
+        yield Point(step, time, dict(itertools.islice(pairs, len(list(call)))))
     for each in update.iterations:
         if values := summary_values("iteration", each.summary):
-            lengths = {"iteration/length_mean": each.lengths.mean} if each.lengths.mean else {}
-            yield Point(each.step, each.time, values | lengths)
+            if each.lengths.mean:
+                values["iteration/length_mean"] = each.lengths.mean
+            yield Point(each.step, each.time, values)
     for evaluation in update.evaluations:
         if values := summary_values("eval", evaluation.episodes.summary()):
             yield Point(evaluation.step, evaluation.time, values)

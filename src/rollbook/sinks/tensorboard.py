@@ -1,25 +1,23 @@
-"""TensorBoard event files, written in bulk."""
+"""A run's curves in TensorBoard."""
 
 import itertools
 import shlex
-import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from time import time as unix_time
-from typing import Any
 
-import google_crc32c
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR
-from tensorboard.compat.proto.types_pb2 import DT_STRING
 
-from rollbook.episodes.table import RESERVED_NAMES, Episodes
-from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG, logged_points
-from rollbook.sinks.update import About, FileSink, Text, Update
+from rollbook.episodes.table import RESERVED_NAMES, Episodes, holds_text
+from rollbook.sinks.events import as_records, labelled, opening_event, scalar_events, text_event
+from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG, Point, logged_points
+from rollbook.sinks.update import About, FileSink, Update
 
 POINTS_SERVED = 10_000_000
-_LENGTH = struct.Struct("<Q")
+SHAPED_LABEL = (
+    f"{RETURN_TAG} (shaped reward)",
+    "These returns are of a shaped reward, not the raw score.",
+)
 
 
 def tensorboard_command(folder: Path) -> str:
@@ -45,108 +43,59 @@ class TensorBoardSink(FileSink):
         self._last_steps: dict[str, int] = {}
         # A running server reads a file of a known name only from where it left off.
         self._file = (folder / f"events.out.tfevents.{unix_time():.6f}.rollbook").open("wb")
-        self._events: dict[tuple[str, ...], tuple[Any, list[Any]]] = {}
-        self._headers: dict[int, bytes] = {}
         self._named_shaped = False
-        self._write([Event(wall_time=started, file_version="brain.Event:2").SerializeToString()])
+        self._write([opening_event(started)])
 
     def write(self, update: Update) -> None:
-        records = self._episode_records(update.episodes)
-        for step, time, values in logged_points(update):
-            # A second value at one step would hide the first, so it moves on by a step.
-            step = max(step, 1 + max(map(self._last_steps.get, values, itertools.repeat(-1))))
-            self._last_steps.update(dict.fromkeys(values, step))
-            records += self._records(tuple(values), [(step, time, *values.values())])
-        records += [_text_record(text, self._started) for text in update.texts]
-        self._write(records)
+        events = self._episode_events(update.episodes) + self._point_events(logged_points(update))
+        for step, time, tag, text in update.texts:
+            events.append(text_event(tag, step, self._started + time, text))
+        self._write(events)
 
     def close(self) -> None:
         self._file.close()
 
-    def _episode_records(self, episodes: Episodes) -> list[bytes]:
-        if not len(episodes):
-            return []
-        steps, times = episodes.steps, episodes["time"]
-        columns = [steps, times, episodes.returns, episodes.lengths.astype(float)]
-        points = zip(*(column.tolist() for column in columns), strict=True)
-        records = []
-        if episodes.context.shaped and not self._named_shaped:
-            self._named_shaped = True
-            records.append(_named_as_shaped(next(points), self._started))
-        if np.isnan(columns[-1]).any():  # An imported log may lack lengths.
-            for unknown, part in itertools.groupby(points, lambda point: point[3] != point[3]):
-                records += self._records(
-                    [RETURN_TAG] if unknown else [RETURN_TAG, LENGTH_TAG], part
-                )
-        else:
-            records += self._records([RETURN_TAG, LENGTH_TAG], points)
-        for name in episodes.columns:
-            if name in RESERVED_NAMES:
-                continue
-            values = episodes[name]
-            if values.dtype != object or not any(isinstance(item, str) for item in values):
-                values = values.astype(float)
-                kept = ~np.isnan(values)
-                lists = (column[kept].tolist() for column in (steps, times, values))
-                records += self._records([f"columns/{name}"], zip(*lists, strict=True))
-        return records
-
-    def _records(self, tags: Sequence[str], points: Iterable[Sequence[Any]]) -> list[bytes]:
-        """One event per point of (step, time, a value per tag), through one reused message."""
-        key = tuple(tags)
-        if key not in self._events:
-            event = Event()
-            self._events[key] = event, [event.summary.value.add(tag=tag) for tag in tags]
-        event, slots = self._events[key]
-        numbered, started, serialise = (
-            list(enumerate(slots, 2)),
-            self._started,
-            event.SerializeToString,
-        )
-        records = []
-        for point in points:
-            event.step = point[0]
-            event.wall_time = started + point[1]
-            for index, slot in numbered:
-                slot.simple_value = point[index]
-            records.append(serialise())
-        return records
-
-    def _write(self, records: list[bytes]) -> None:
-        lengths = list(map(len, records))
-        for length in set(lengths) - self._headers.keys():
-            packed = _LENGTH.pack(length)
-            self._headers[length] = packed + masked_checksums([packed])[0]
-        headers = map(self._headers.__getitem__, lengths)
-        framed = zip(headers, records, masked_checksums(records), strict=True)
-        self._file.write(b"".join(itertools.chain.from_iterable(framed)))
+    def _write(self, events: list[bytes]) -> None:
+        self._file.write(as_records(events))
         self._file.flush()
 
+    def _episode_events(self, episodes: Episodes) -> list[bytes]:
+        if not len(episodes):
+            return []
+        steps, times = episodes.steps, self._started + episodes["time"]
+        scores = np.column_stack([episodes.returns, episodes.lengths])
+        events = scalar_events((RETURN_TAG, LENGTH_TAG), steps, times, scores)
+        if len(bare := np.isnan(scores[:, 1]).nonzero()[0]):  # An imported log may lack lengths.
+            returns = scalar_events((RETURN_TAG,), steps[bare], times[bare], scores[bare, :1])
+            for index, event in zip(bare.tolist(), returns, strict=True):
+                events[index] = event
+        if episodes.context.shaped and not self._named_shaped:
+            self._named_shaped, events[0] = True, labelled(events[0], *SHAPED_LABEL)
+        for name, values in episodes.rows.items():
+            if name not in RESERVED_NAMES and not holds_text(values):
+                values, tag = values.astype(float), f"columns/{name}"
+                kept = ~np.isnan(values)
+                events += scalar_events((tag,), steps[kept], times[kept], values[kept, None])
+        return events
 
-def masked_checksums(records: list[bytes]) -> list[bytes]:
-    crc = np.fromiter(map(google_crc32c.value, records), np.uint32, len(records))
-    masked = ((crc >> np.uint32(15)) | (crc << np.uint32(17))) + np.uint32(0xA282EAD8)
-    checksums: list[bytes] = masked.astype("<u4").view("V4").tolist()
-    return checksums
-
-
-def _text_record(text: Text, started: float) -> bytes:
-    event = Event(step=text.step, wall_time=started + text.time)
-    value = event.summary.value.add(tag=f"{text.tag}/text_summary")
-    value.metadata.plugin_data.plugin_name = "text"
-    value.tensor.dtype = DT_STRING
-    value.tensor.string_val.append(text.text.encode())
-    return bytes(event.SerializeToString())
-
-
-def _named_as_shaped(point: Sequence[Any], started: float) -> bytes:
-    """The first episode's event, with the label that TensorBoard then shows on the whole curve."""
-    step, time, episode_return, length = point
-    event = Event(step=step, wall_time=started + time)
-    label = event.summary.value.add(tag=RETURN_TAG, simple_value=episode_return).metadata
-    label.plugin_data.plugin_name = "scalars"
-    label.data_class = DATA_CLASS_SCALAR
-    label.display_name = f"{RETURN_TAG} (shaped reward)"
-    label.summary_description = "These returns are of a shaped reward, not the raw score."
-    event.summary.value.add(tag=LENGTH_TAG, simple_value=length)
-    return bytes(event.SerializeToString())
+    def _point_events(self, points: Iterable[Point]) -> list[bytes]:
+        """In the order given, though points with the same tags are encoded together."""
+        by_tags: dict[tuple[str, ...], tuple[list[int], list[float]]] = {}
+        order = []
+        for tags, alike in itertools.groupby(points, lambda point: tuple(point.values)):
+            steps, numbers = by_tags.setdefault(tags, ([], []))
+            last = max(map(self._last_steps.get, tags, itertools.repeat(-1)))
+            for step, time, values in alike:
+                # A second value at one step would hide the first, so it moves on by a step.
+                last = step if step > last else last + 1
+                steps.append(last)
+                numbers.append(time)
+                numbers += values.values()
+                order.append(tags)
+            self._last_steps.update(dict.fromkeys(tags, last))
+        events = {}
+        for tags, (steps, numbers) in by_tags.items():
+            table = np.array(numbers, float).reshape(len(steps), -1)
+            ticks, times = np.array(steps, np.int64), self._started + table[:, 0]
+            events[tags] = iter(scalar_events(tags, ticks, times, table[:, 1:]))
+        return [next(events[tags]) for tags in order]

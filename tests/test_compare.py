@@ -363,7 +363,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(command):
     ("flags", "message"),
     [
         (("nowhere",), "holds no run"),
-        (("--out", "a.docx"), "must end in .html, .pdf"),
+        (("--out", "a.docx"), "ends in .html or .pdf"),
         (("--metric", "lenght"), "did you mean 'length'"),
         (("--group-by", "algoritm"), "did you mean 'algorithm'"),
         (("--x", "step"), "did you mean 'steps'"),

@@ -322,3 +322,18 @@ def test_values_that_arrow_cannot_hold_are_kept_as_text():
         for seed in (2**100, 7, "\udcff"):
             tracker.step(1, True, False, {"seed": seed})
     assert rb.read("run").episodes["seed"].tolist() == [str(2**100), "7", "\\udcff"]
+
+
+def test_what_a_commit_could_not_hold_never_reaches_it():
+    with rb.Run("run") as run:
+        with pytest.raises(rb.InputError, match="did you mean 'shaped'"):
+            run.tracker(1, reward="shapped")
+        for step in ("3", [1, 2], np.arange(2), np.nan, np.inf, -1, 0.5, 2**63):
+            with pytest.raises(rb.InputError, match="step must be a whole number"):
+                run.log({"loss": 1.0}, step)
+        played = rb.Tracker(1)
+        for tracker in (run.tracker(1), played):
+            tracker.step(1, True, False)
+        run.add_evaluation(played.drain(), 0.05)
+    data = rb.read("run")
+    assert (len(data.episodes), data.evaluations["mode"].tolist()) == (1, ["0.05"])

@@ -9,6 +9,8 @@ from toys import needs
 
 import rollbook as rb
 from rollbook.sinks import background
+from rollbook.sinks.points import TrackerPoints, logged_points
+from rollbook.sinks.update import Evaluation, Scalars, Update
 
 
 def record(*sinks, mark=True):
@@ -172,3 +174,16 @@ def test_an_unknown_sink_leaves_no_folder():
     with pytest.raises(rb.InputError, match="did you mean 'wandb'"):
         rb.Run("run", sinks=["wanb"])
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("shaped", [False, True])
+def test_no_logged_tag_joins_a_curve_of_ours(shaped):
+    tracker, none = rb.Tracker(2), Scalars([], [], [], [], [])
+    tracker.step([1, np.nan], [1, 1], [0, 0])
+    episodes = tracker.drain().with_context(shaped=shaped)
+    update = Update(2, 0.0, episodes, [Evaluation(2, 0.0, episodes)], [], none, [])
+    ours = {tag for point in TrackerPoints(episodes=True)(update) for tag in point.values}
+    assert "eval/invalid_episodes" in ours
+    for tag in ours:
+        logged = update._replace(evaluations=[], scalars=Scalars([2], [tag], [0.5], [0], [0.0]))
+        assert [point.values for point in logged_points(logged)] == [{f"trainer/{tag}": 0.5}]

@@ -41,3 +41,11 @@ def test_the_curve_keeps_exact_means_as_it_widens():
         tracker.step(reward, True, False)
         curve.add(tracker.drain())
     assert curve.lines(height=2) == ["5.5 │ █", "1.5 │▁█"]
+
+
+def test_a_run_past_its_budget_has_no_time_left():
+    file = io.StringIO()
+    with rb.Run("run", sinks=[TerminalSink("demo", 1, file)]) as run:
+        run._clock.set(0, 60.0)
+        run.tracker(4).step([1] * 4, [1] * 4, [0] * 4)
+    assert "  0:00:00 left" in file.getvalue()

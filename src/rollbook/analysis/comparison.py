@@ -9,8 +9,9 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollbook.analysis import plain, wording
+from rollbook.analysis import wording
 from rollbook.analysis.aggregating import aggregate, read_reference
+from rollbook.analysis.data import as_data
 from rollbook.analysis.finding import find_runs
 from rollbook.analysis.grouping import (
     Grouping,
@@ -24,8 +25,10 @@ from rollbook.analysis.loading import RETURN, SLACK, Entry, Measure, UnusableErr
 from rollbook.analysis.notes import notes_on
 from rollbook.analysis.results import Results
 from rollbook.analysis.scoring import score_env
+from rollbook.analysis.terminal import as_tables
 from rollbook.errors import InputError, unknown
-from rollbook.runs.folder import PathLike, replacing
+from rollbook.runs.folder import PathLike
+from rollbook.runs.outputs import output_path, writing
 from rollbook.text import listed
 
 if TYPE_CHECKING:
@@ -40,7 +43,7 @@ class Comparison(Results):
     """Prints as tables, and shows as the report in a notebook."""
 
     def to_dict(self) -> dict[str, Any]:
-        return plain.as_data(self)
+        return as_data(self)
 
     def figure(self, name: str | None = None) -> "Sheet":
         """A matplotlib figure: curves, scores, aggregate or distributions, or else all of them."""
@@ -52,17 +55,13 @@ class Comparison(Results):
         """Write the HTML report, or the figures as PDF, SVG or PNG."""
         from rollbook.analysis.report import page
 
-        path = _checked_path(path)
+        path = output_path(path, *FORMATS)
         if (kind := path.suffix.lower()[1:]) == "html":
             content = page(self, self._figures(figure)).encode()
         else:
             content = self.figure(figure).encoded(kind)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(content)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        with writing(path) as file:
+            file.write(content)
         return path
 
     def _figures(self, name: str | None) -> list[str]:
@@ -77,7 +76,7 @@ class Comparison(Results):
         return names if name is None else [name]
 
     def __repr__(self) -> str:
-        return plain.as_text(self)
+        return as_tables(self)
 
     def _repr_html_(self) -> str:
         from rollbook.analysis.report import page
@@ -157,16 +156,9 @@ def _check(measure: Measure, until: Any, out: PathLike | None, figure: str | Non
     if figure is not None and figure not in FIGURES:
         raise unknown("figure", figure, FIGURES)
     if out is not None:
-        _checked_path(out)
+        output_path(out, *FORMATS)
     elif figure is not None:
         raise InputError("figure cannot take effect without a file to write; give out")
-
-
-def _checked_path(path: PathLike) -> Path:
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in FORMATS:
-        raise InputError(f"cannot write {path}: its name must end in {', '.join(FORMATS)}")
-    return path
 
 
 def _paths(runs: Iterable[Any]) -> Iterable[PathLike]:

@@ -128,13 +128,8 @@ class Grouping:
             is_name = all(isinstance(run.config.get(key), str) for run in runs)
             values = len({value_of(run, key) for run in runs})
             # An imported config lacks most keys of ours, which says nothing of how it was run.
-            return (
-                key != FORMAT_KEY,
-                key in BUDGET_KEYS,
-                not is_name,
-                -self._cells(runs, key),
-                values,
-            )
+            not_format = key != FORMAT_KEY
+            return not_format, key in BUDGET_KEYS, not is_name, -self._cells(runs, key), values
 
         if not (keys := self.differing(runs)):
             yield (), runs

@@ -59,7 +59,7 @@ def curves(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> None:
     ax.set_xlabel(measure.axis + approximate if measure.x == "steps" else "wall time (s)")
     ax.set_ylabel(wording.metric_name(results, env))
     ax.set_xlim(0, env.end * 1.02 or 1)
-    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    _few_ticks(ax)
     if measure.x == "steps":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     count = sum(result.covered for result in env.runs if not result.run.smoothed)
@@ -147,8 +147,12 @@ def _rows(ax: Axes, labels: Sequence[str]) -> dict[str, int]:
     ax.set_ylim(len(labels) - 0.5, -0.5)
     ax.tick_params(axis="y", labelcolor=INK)
     ax.grid(False, axis="y")
-    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    _few_ticks(ax)
     return {label: row for row, label in enumerate(labels)}
+
+
+def _few_ticks(ax: Axes) -> None:
+    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
 
 
 def _interval(ax: Axes, row: float, estimate: Estimate, colour: str) -> None:

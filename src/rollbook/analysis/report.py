@@ -98,10 +98,9 @@ def _appendix(results: Results) -> str:
         for result in group.runs
     ]
     header = ["run", "env", "group", "status", "seed", "ends at", "episodes scored", "final score"]
+    groups = ["setting", *results.labels]
     tables = {
-        "Settings that differ": Table(
-            ["setting", *results.labels], settings, 1 + len(results.labels)
-        ),
+        "Settings that differ": Table(groups, settings, len(groups)),
         "Every run": Table(header, runs, 4),
     }
     return "".join(

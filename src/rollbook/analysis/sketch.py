@@ -36,9 +36,8 @@ def sketch(data: RunData, episodes: Episodes, window: Episodes, window_name: str
     if len(window):
         first, last = window.steps[[0, -1]] // span
         axis[first : last + 1] = "━" * (last + 1 - first)
-    unit = (
-        "episodes" if data.counts_episodes else "approximate " * origin.approximate_steps + "steps"
-    )
+    steps_name = "approximate " * origin.approximate_steps + "steps"
+    unit = "episodes" if data.counts_episodes else steps_name
     return [
         f"{what}, {unit} 0 to {end:,}",
         *lines,

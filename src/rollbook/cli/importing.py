@@ -1,11 +1,10 @@
 """Make a run of TensorBoard event files, SB3 monitor files or a CSV of episodes."""
 
 import argparse
-import dataclasses
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.output import STEPS_UNKNOWN, print_json, print_notes, print_rows
 from rollbook.text import counted, printable
 
 if TYPE_CHECKING:
@@ -61,33 +60,32 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _as_json(imported: "Imported") -> dict[str, Any]:
-    books = {**dataclasses.asdict(imported.books), "balanced": imported.books.balanced}
-    return {**vars(imported), "episodes": imported.episodes.to_dict(), "books": books}
+    figures = {"episodes": imported.episodes.to_dict(), "books": imported.books.to_dict()}
+    return vars(imported) | figures
 
 
 def _describe(imported: "Imported") -> None:
     config, books = imported.config, imported.books
     main = [key for key in ("algorithm", "env", "seed") if config.get(key) is not None]
-    hidden = "that TensorBoard hid behind another at the same step"
-    print_rows(
-        {
-            "run": imported.run,
-            "source": f"{imported.source} ({imported.format})",
-            "read": ", ".join(f"{role} from {name!r}" for role, name in imported.read_from.items()),
-            "config": ", ".join(f"{key} {config[key]}" for key in main),
-            "episodes": "none; kept as a curve of smoothed means"
-            if imported.curve
-            else imported.episodes,
-            "recovered": imported.recovered
-            and f"{counted(imported.recovered, 'episode')} {hidden}",
-            "superseded": imported.superseded
-            and f"{counted(imported.superseded, 'episode')} that a restart took back",
-            "scalars": imported.scalars and counted(len(imported.scalars), "tag"),
-            "steps": "unknown, so episodes are counted in their place"
-            if imported.counts_episodes
-            else f"{books.clock:,}{', approximate' * imported.approximate_steps}",
-            "books": not imported.curve and ("balance" if books.balanced else "do not balance"),
-        }
+    recovered, superseded = (
+        counted(n, "episode") for n in (imported.recovered, imported.superseded)
     )
-    for note in imported.notes:
-        print(f"note: {printable(note)}")
+    rows = {
+        "run": imported.run,
+        "source": f"{imported.source} ({imported.format})",
+        "read": ", ".join(f"{role} from {name!r}" for role, name in imported.read_from.items()),
+        "config": ", ".join(f"{key} {config[key]}" for key in main),
+        "episodes": imported.episodes,
+        "recovered": imported.recovered
+        and f"{recovered} that TensorBoard hid behind another at the same step",
+        "superseded": imported.superseded and f"{superseded} that a restart took back",
+        "scalars": imported.scalars and counted(len(imported.scalars), "tag"),
+        "steps": f"{books.clock:,}{', approximate' * imported.approximate_steps}",
+        "books": "balance" if books.balanced else "do not balance",
+    }
+    if imported.curve:
+        rows |= {"episodes": "none; kept as a curve of smoothed means", "books": None}
+    if imported.counts_episodes:
+        rows["steps"] = STEPS_UNKNOWN
+    print_rows(rows)
+    print_notes(imported.notes)

@@ -1,10 +1,12 @@
 """Printing a command's result."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rollbook.text import printable
+
+STEPS_UNKNOWN = "unknown, so episodes are counted in their place"
 
 
 def print_json(result: Mapping[str, Any]) -> None:
@@ -19,3 +21,10 @@ def print_rows(rows: Mapping[str, object]) -> None:
     width = max(map(len, shown))
     for label, text in shown.items():
         print(f"{label:<{width}}  {text}")
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    from rollbook.analysis.configs import shown
+
+    for note in notes:
+        print(f"note: {shown(note)}")

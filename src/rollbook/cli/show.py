@@ -4,9 +4,10 @@ import argparse
 import dataclasses
 import itertools
 import json
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.output import STEPS_UNKNOWN, print_json, print_notes, print_rows
 from rollbook.errors import InputError
 from rollbook.settings import Settings
 
@@ -28,82 +29,98 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rollbook.analysis.configs import origin_of, shown
+    from rollbook.analysis.configs import shown
     from rollbook.analysis.sketch import sketch
     from rollbook.runs.reading import read
-    from rollbook.sinks.tensorboard import tensorboard_command
 
     data = read(arguments.path)
-    episodes = data.episodes_without(_unprinted(data, arguments))
-    books, state = data.books_of(episodes), data.state
-    origin, events = origin_of(data.config), data.folder.tensorboard
-    if origin.curve and {arguments.last, arguments.iteration, arguments.steps} != {None}:
-        raise InputError("the run has no episodes to take a window of, only smoothed means")
-    name, window = _window(episodes, state.iterations, arguments)
-    evaluations = [table for table in data.evaluations.group_by("evaluation").values() if table]
-    command = tensorboard_command(events) if events.exists() else None
-    means = data.scalars.get(origin.curve) if origin.curve else None
-    seconds = None if origin.source and not state.time else state.time
-    notes = data.manifest.get("import_notes", [])
+    found = _Description(data, arguments)
     if arguments.json:
-        print_json(
-            {
-                "run": data.path,
-                "status": data.status,
-                "steps": state.step,
-                "approximate_steps": origin.approximate_steps,
-                "counts_episodes": data.counts_episodes,
-                "seconds": seconds,
-                "iterations": state.iterations,
-                "episodes": episodes.summary().to_dict(),
-                "window": {"name": name, **window.summary().to_dict()},
-                "smoothed_means": means and {"tag": origin.curve, **means._asdict()},
-                "evaluations": [
-                    {"step": table.steps[0], "mode": table["mode"][0], **table.summary().to_dict()}
-                    for table in evaluations
-                ],
-                "books": {**dataclasses.asdict(books), "balanced": books.balanced},
-                "sources": state.sources,
-                "config": data.config,
-                "tensorboard": command,
-                "import_notes": notes,
-            }
-        )
+        print_json(found.as_json())
         return
-
-    place = f"{'episode' if data.counts_episodes else 'step'} {state.step:,}"
-    rows: dict[str, object] = {
-        "run": shown(str(data.path)),
-        "status": f"{data.status} at {place}"
-        + ("" if seconds is None else f", after {seconds:,.1f} s"),
-        "config": _config_line(data.config),
-        "imported": origin.source,
-        "steps": origin.approximate_steps and "approximate, since the log did not hold exact ones",
-    }
-    if data.counts_episodes:
-        rows["steps"] = "unknown, so episodes are counted in their place"
-    if origin.curve:
-        rows["episodes"] = f"none: the log held only smoothed means, as {origin.curve}"
-        if means:
-            rows["last mean"] = f"{means.values[-1]:.6g} (smoothed) at step {means.steps[-1]:,}"
-    else:
-        rows |= {"whole run": episodes.summary(), name: window.summary()}
-        rows |= {f"  {column}": text for column, text in column_rows(window).items()}
-    for last in evaluations[-1:]:
-        rows["evaluation"] = f"{last.summary()} at step {last.steps[0]:,}, {last['mode'][0]}"
-    if not origin.source or (books.balanced and not origin.curve):
-        rows["books"] = _balance(books)
-    elif books.finished:
-        rows["books"] = f"the log's lengths add up to {books.finished:,}, not {books.clock:,} steps"
-    print_rows(rows | {"curves": command})
-    for note in notes:
-        print(f"note: {shown(note)}")
-
-    if lines := sketch(data, episodes, window, shown(name)):
+    print_rows(found.as_rows())
+    print_notes(found.notes)
+    if lines := sketch(data, found.episodes, found.window, shown(found.window_name)):
         print("", *lines, sep="\n")
     if arguments.config and data.config:
         print()
         print_rows({shown(key): json.dumps(value) for key, value in data.config.items()})
+
+
+class _Description:
+    def __init__(self, data: "RunData", arguments: argparse.Namespace):
+        from rollbook.analysis.configs import origin_of
+        from rollbook.sinks.tensorboard import tensorboard_command
+
+        self.data = data
+        self.origin = origin = origin_of(data.config)
+        if origin.curve and {arguments.last, arguments.iteration, arguments.steps} != {None}:
+            raise InputError("the run has no episodes to take a window of, only smoothed means")
+        self.episodes = data.episodes_without(_unprinted(data, arguments))
+        self.books = data.books_of(self.episodes)
+        self.window_name, self.window = _window(self.episodes, data.state.iterations, arguments)
+        self.evaluations = list(filter(None, data.evaluations.group_by("evaluation").values()))
+        events = data.folder.tensorboard
+        self.command = tensorboard_command(events) if events.exists() else None
+        self.means = data.scalars.get(origin.curve) if origin.curve else None
+        self.seconds = None if origin.source and not data.state.time else data.state.time
+        self.notes = data.manifest.get("import_notes", [])
+
+    def as_json(self) -> dict[str, Any]:
+        data, origin = self.data, self.origin
+        return {
+            "run": data.path,
+            "status": data.status,
+            "steps": data.state.step,
+            "approximate_steps": origin.approximate_steps,
+            "counts_episodes": data.counts_episodes,
+            "seconds": self.seconds,
+            "iterations": data.state.iterations,
+            "episodes": self.episodes.summary().to_dict(),
+            "window": {"name": self.window_name, **self.window.summary().to_dict()},
+            "smoothed_means": self.means and {"tag": origin.curve, **self.means._asdict()},
+            "evaluations": [
+                {"step": table.steps[0], "mode": table["mode"][0], **table.summary().to_dict()}
+                for table in self.evaluations
+            ],
+            "books": self.books.to_dict(),
+            "sources": data.state.sources,
+            "config": data.config,
+            "tensorboard": self.command,
+            "import_notes": self.notes,
+        }
+
+    def as_rows(self) -> dict[str, object]:
+        from rollbook.analysis.configs import shown
+
+        data, origin, books = self.data, self.origin, self.books
+        place = f"{'episode' if data.counts_episodes else 'step'} {data.state.step:,}"
+        after = "" if self.seconds is None else f", after {self.seconds:,.1f} s"
+        rows: dict[str, object] = {
+            "run": shown(str(data.path)),
+            "status": f"{data.status} at {place}{after}",
+            "config": _config_line(data.config),
+            "imported": origin.source,
+        }
+        if data.counts_episodes:
+            rows["steps"] = STEPS_UNKNOWN
+        elif origin.approximate_steps:
+            rows["steps"] = "approximate, since the log did not hold exact ones"
+        if origin.curve:
+            rows["episodes"] = f"none: the log held only smoothed means, as {origin.curve}"
+            if self.means:
+                steps, means = self.means
+                rows["last mean"] = f"{means[-1]:.6g} (smoothed) at step {steps[-1]:,}"
+        else:
+            rows |= {"whole run": self.episodes.summary(), self.window_name: self.window.summary()}
+            rows |= {f"  {column}": text for column, text in column_rows(self.window).items()}
+        for last in self.evaluations[-1:]:
+            rows["evaluation"] = f"{last.summary()} at step {last.steps[0]:,}, {last['mode'][0]}"
+        if not origin.source or (books.balanced and not origin.curve):
+            rows["books"] = _balance(books)
+        elif total := books.finished:
+            rows["books"] = f"the log's lengths add up to {total:,}, not {books.clock:,} steps"
+        return rows | {"curves": self.command}
 
 
 def _unprinted(data: "RunData", arguments: argparse.Namespace) -> list[str]:
@@ -145,14 +162,12 @@ def _balance(books: "Books") -> str:
 
 def column_rows(episodes: "Episodes") -> dict[str, str]:
     """A line for the length and for each of the user's columns."""
-    from collections import Counter
-
-    from rollbook.episodes.table import RESERVED_NAMES
+    from rollbook.episodes.table import RESERVED_NAMES, holds_text
 
     rows = {}
     for name in ["length", *(each for each in episodes.columns if each not in RESERVED_NAMES)]:
         values = episodes[name]
-        if values.dtype == object and any(isinstance(value, str) for value in values):
+        if holds_text(values):
             common = Counter(values.tolist()).most_common(5)
             rows[name] = ", ".join(f"{value} {count:,}" for value, count in common)
         elif (summary := episodes.summary(name)).count:

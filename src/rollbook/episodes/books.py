@@ -1,6 +1,7 @@
 """Where every tick of the clock went."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,6 @@ class Books:
     def balanced(self) -> bool:
         ended = self.finished + self.cut + self.partial + self.invalid
         return ended + self.open + self.reset_only == self.clock
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "balanced": self.balanced}

@@ -9,7 +9,7 @@ from rollbook.episodes.block import ABSENT, Block
 from rollbook.episodes.columns import Accumulator, Column
 from rollbook.episodes.plain import plain, restored
 from rollbook.episodes.segments import Segments
-from rollbook.episodes.table import CORE_COLUMNS, NEVER, Array, Rows, join_rows, take_rows
+from rollbook.episodes.table import NEVER, Array, Rows, join_rows, no_rows, take_rows
 
 ENDS = np.array(["truncated", "terminated"], object)
 REASONS = np.array(["invalid", "partial"], object)
@@ -146,7 +146,7 @@ class Ledger:
         return join_rows(finished), join_rows(excluded) if excluded else None
 
     def _no_rows(self) -> Rows:
-        rows: Rows = {name: np.empty(0, dtype) for name, dtype in CORE_COLUMNS.items()}
+        rows = no_rows()
         return rows | {name: column.cut(rows["env"]) for name, column in self.accumulators.items()}
 
     def _ends_on_a_reset_row(self, done: Array) -> bool:

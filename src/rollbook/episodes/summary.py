@@ -32,9 +32,8 @@ def statistics(values: NDArray[np.float64], edges: NDArray[np.intp]) -> list[tup
         squares *= squares
         stds = np.sqrt(np.add.reduceat(squares, starts) / sizes)
         ranges = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-        for index, *row in zip(
-            *(a.tolist() for a in (filled, sizes, means, stds, *ranges)), strict=True
-        ):
+        columns = (each.tolist() for each in (filled, sizes, means, stds, *ranges))
+        for index, *row in zip(*columns, strict=True):
             found[index] = tuple(row)
     return found
 

@@ -41,6 +41,10 @@ class Context:
     counts_episodes: bool = False  # `step` is a row number, for want of env steps.
 
 
+def no_rows() -> Rows:
+    return {name: np.empty(0, dtype) for name, dtype in CORE_COLUMNS.items()}
+
+
 def join_rows(parts: Sequence[Rows]) -> Rows:
     """Stack tables in order of step. A column that a part lacks is None there."""
     parts = [part for part in parts if len(part["step"])] or parts[:1]
@@ -77,7 +81,7 @@ class Episodes:
         """Join tables, ordered by step."""
         tables = list(tables)
         if not tables:
-            return cls({name: np.empty(0, dtype) for name, dtype in CORE_COLUMNS.items()})
+            return cls(no_rows())
         open_counts: OpenCounts = {}
         for table in tables:
             open_counts = merge_open(open_counts, table.context.open_counts)
@@ -235,23 +239,13 @@ class Episodes:
             values, steps = values[finite], steps[finite]
         edges = np.array([0, *steps.searchsorted(cuts).tolist(), len(steps)])
         invalids = np.diff([0, *invalid.searchsorted(cuts).tolist(), len(invalid)]).tolist()
-        earlies = (edges[1:] <= steps.searchsorted(self.context.early_until)).tolist()
+        all_early = edges[1:] <= steps.searchsorted(self.context.early_until)
+        earlies = (all_early & (np.diff(edges) > 0)).tolist()
         shaped = self.context.shaped and column == "episode_return"
+        ranges = zip(statistics(values, edges), invalids, earlies, strict=True)
         return [
-            Summary(
-                count,
-                mean,
-                std,
-                low,
-                high,
-                bad,
-                early and count > 0,
-                shaped,
-                self.context.open_counts,
-            )
-            for (count, mean, std, low, high), bad, early in zip(
-                statistics(values, edges), invalids, earlies, strict=True
-            )
+            Summary(count, mean, std, low, high, bad, early, shaped, self.context.open_counts)
+            for (count, mean, std, low, high), bad, early in ranges
         ]
 
     def _numbers(self, column: str) -> NDArray[np.float64]:

@@ -96,9 +96,8 @@ def _joined(logs: list[Source]) -> list[Source]:
 
 
 def _is_events(file: Path) -> bool:
-    return "tfevents" in file.name and not file.name.endswith(
-        (".csv", ".profile-empty", ".Identifier")
-    )
+    lookalikes = ".csv", ".profile-empty", ".Identifier"
+    return "tfevents" in file.name and not file.name.endswith(lookalikes)
 
 
 def _visible(names: list[str]) -> list[str]:

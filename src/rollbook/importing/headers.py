@@ -38,11 +38,8 @@ def plain(name: str) -> str:
 
 def is_known(name: str, options: Options) -> bool:
     patterns = [pattern for role in PATTERNS.values() for pattern in role]
-    given = [
-        plain(each)
-        for each in (options.returns, options.lengths, options.steps, options.curve)
-        if each
-    ]
+    named = options.returns, options.lengths, options.steps, options.curve
+    given = [plain(each) for each in named if each]
     known = "|".join([*patterns, _LIKELY_LENGTHS, "t|episode"])
     return plain(name) in given or bool(re.fullmatch(known, plain(name))) or _is_mean_return(name)
 
@@ -95,7 +92,7 @@ def unsure_columns(sheet: Sheet, chosen: dict[str, str]) -> list[str]:
     return [name for each in patterns for name in _matching(each, list(sheet.columns), chosen)]
 
 
-def settle(
+def choose_for_unsure(
     sheet: Sheet, chosen: dict[str, str], columns: Rows, order: Array, numbered: bool
 ) -> str | None:
     """Give the unsure columns their roles in `chosen`. Returns one that could have either.

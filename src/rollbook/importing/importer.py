@@ -141,7 +141,7 @@ def _read(source: Source, options: Options) -> Log:
     except OSError as error:
         raise InputError(f"cannot read {error.filename or source.path}: {error.strerror}") from None
     if source.unread:
-        log.notes.append(f"did not read the logs in the folders {quoted(list(source.unread))}")
+        log.notes.append(f"did not read the logs in the folders {quoted(source.unread)}")
     if not log.curve and not (log.episodes and len(log.episodes["length"])):
         raise InputError(f"{source.path} holds no finished episodes")
     return log

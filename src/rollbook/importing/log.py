@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollbook.episodes.table import Array, Rows
+from rollbook.sinks.update import Text
 
 LARGEST_STEP = 2**53
 
@@ -17,13 +18,6 @@ class Points(NamedTuple):
 
     def take(self, index: Array | slice) -> "Points":
         return Points(*(column[index] for column in self))
-
-
-class Text(NamedTuple):
-    step: int
-    time: float
-    tag: str
-    text: str
 
 
 @dataclass
@@ -41,7 +35,7 @@ class Log:
     superseded: Rows | None = None
     curve: str | None = None
     scalars: dict[str, Points] = field(default_factory=dict)
-    texts: list[Text] = field(default_factory=list)
+    texts: list[Text] = field(default_factory=list)  # With Unix times.
     config: dict[str, Any] = field(default_factory=dict)
     origin: float | None = None  # Unix time.
     clock: int = 0  # The last step that the log mentions.

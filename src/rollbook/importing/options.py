@@ -5,10 +5,9 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
+from rollbook.episodes.tracker import MAX_ENVS
 from rollbook.errors import InputError, unknown
 from rollbook.importing.trainers import names_a_mean
-
-MAX_ENVS = 2**24
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,8 @@ def place(log: Log) -> Placed:
         none = _completed({"step": np.empty(0, np.int64), "length": np.empty(0, np.int64)})
         none["episode_return"] = np.empty(0)
         log.notes.insert(0, "the log holds only means, so no episode accounts for its steps")
-        return Placed(
-            none, _excluded(none, ""), Books(log.clock), int(log.num_envs or 1), not log.exact_steps
-        )
+        envs = int(log.num_envs or 1)
+        return Placed(none, _excluded(none, ""), Books(log.clock), envs, not log.exact_steps)
 
     rows, exact = _in_order(log), log.exact_steps and "step" in log.episodes
     counts_episodes = bool(not rows["length"].any() and rows["step"][-1] <= len(rows["step"]))

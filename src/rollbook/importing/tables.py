@@ -12,10 +12,10 @@ from rollbook.episodes.table import RESERVED_NAMES, Array, Rows, take_rows
 from rollbook.errors import InputError
 from rollbook.importing.headers import (
     EPISODE_NUMBER,
+    choose_for_unsure,
     chosen_columns,
     is_known,
     plain,
-    settle,
     unsure_columns,
 )
 from rollbook.importing.log import Log, Points
@@ -52,7 +52,7 @@ def read_table(path: Path, options: Options) -> Log:
         maybe_steps = [columns[name] for name in whole if name != chosen.get("lengths")]
         counters = [*maybe_steps, *([] if times is None else [times])]
         order = episode_order(len(order), numbers, times if log.origin else None, counters)
-        doubt = settle(sheet, chosen, columns, order, is_unique(numbers))
+        doubt = choose_for_unsure(sheet, chosen, columns, order, is_unique(numbers))
         steps = columns[chosen["steps"]] if "steps" in chosen else None
         if steps is not None and falls(steps) < falls(steps[order]):
             order = np.arange(len(order))  # Its episodes are numbered as they began.

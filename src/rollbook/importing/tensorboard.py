@@ -61,9 +61,8 @@ def _chosen_tags(
         return options.curve, None, True
     tag = options.returns or RETURN_TAG
     if tag in tags:
-        lengths = options.lengths or (
-            LENGTH_TAG if tag == RETURN_TAG and LENGTH_TAG in tags else None
-        )
+        usual = LENGTH_TAG if tag == RETURN_TAG and LENGTH_TAG in tags else None
+        lengths = options.lengths or usual
         # Some scripts log means under the tags of episodes. No episode has a fraction of a step.
         if any((f.scalars[lengths].values % 1 > 0).any() for f in files if lengths in f.scalars):
             return tag, None, True

@@ -17,7 +17,7 @@ from rollbook.importing.placing import Placed
 from rollbook.runs.folder import TABLES, RunFolder, replacing
 from rollbook.runs.manifest import new_manifest
 from rollbook.runs.state import RunState, Source
-from rollbook.runs.tables import SCHEMAS, to_arrow
+from rollbook.runs.tables import SCHEMAS, text_columns, to_arrow
 from rollbook.sinks.tensorboard import TensorBoardSink
 from rollbook.sinks.update import About, Scalars, Text, Update
 
@@ -29,7 +29,7 @@ def write_run(
 ) -> None:
     """The manifest goes last, so no reader ever finds a part of a run."""
     origin = log.origin or 0
-    texts = [Text(step, when - origin, tag, text) for step, when, tag, text in log.texts]
+    texts = [text._replace(time=text.time - origin) for text in log.texts]
     tables = {
         "episodes": _table("episodes", placed.episodes),
         "excluded": _table("excluded", placed.excluded),
@@ -59,9 +59,8 @@ def write_run(
     try:
         for name in TABLES:
             table = tables.get(name, SCHEMAS[name].empty_table())
-            words = [field.name for field in table.schema if field.type == pa.string()]
             with replacing(folder.parquet(name, 0)) as file:
-                pq.write_table(table, file, use_dictionary=words)
+                pq.write_table(table, file, use_dictionary=text_columns(table.schema))
         if tensorboard:
             about = About(folder.path, manifest["started"], manifest["config"])
             _write_events(about, placed.episodes, tables["scalars"], texts)

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbook.runs.folder import TABLES, RunFolder, replacing
-from rollbook.runs.journal import Chunk, Commit, read_commits
+from rollbook.runs.journal import Chunk, read_chunks, read_commits
 from rollbook.runs.manifest import journals, seats
 from rollbook.runs.ranks import RANK_SCHEMA, Merge, SharedClock
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import joined, widest_schema
+from rollbook.runs.tables import joined, text_columns, widest_schema
 
 ROW_GROUP = 1 << 18
 MAX_WAITING_PARTS = 2048
@@ -35,7 +35,7 @@ def fold(folder: RunFolder, manifest: dict[str, Any]) -> None:
             for table, stream in commit.streams.items():
                 found[table][pa.ipc.open_stream(stream).schema] = None
 
-    feeds = {rank: map(Commit.chunk, read_commits(path)) for rank, path in paths.items()}
+    feeds = {rank: read_chunks(path) for rank, path in paths.items()}
     chunks: Iterable[Chunk] = feeds[0]
     state, added = states[0], []
     if len(paths) > 1:
@@ -59,8 +59,7 @@ def fold(folder: RunFolder, manifest: dict[str, Any]) -> None:
 
 class _RowGroups:
     def __init__(self, file: Any, schema: pa.Schema):
-        text = [field.name for field in schema if field.type == pa.string()]
-        self._writer = pq.ParquetWriter(file, schema, use_dictionary=text)
+        self._writer = pq.ParquetWriter(file, schema, use_dictionary=text_columns(schema))
         self._parts: list[pa.Table] = []
         self._rows = 0
 

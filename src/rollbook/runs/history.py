@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 from rollbook.errors import InputError
 from rollbook.runs.folder import TABLES, RunFolder
 from rollbook.runs.interleaving import Delivery, Interleaver, ticks_needed
-from rollbook.runs.journal import Chunk, Commit, read_commits
+from rollbook.runs.journal import Chunk, read_chunks
 from rollbook.runs.manifest import is_folded, journals, seats
 from rollbook.runs.ranks import SharedClock
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import is_superseded, is_training, stacked
+from rollbook.runs.tables import is_superseded, is_training, live_rows, stacked
 
 CHUNK_ROWS = 1 << 16
 
@@ -24,7 +24,7 @@ def history(folder: RunFolder, manifest: dict[str, Any], rank: int) -> Iterator[
         if is_folded(manifest):
             yield from _unfolded(folder, manifest, rank)
         else:
-            yield from map(Commit.chunk, read_commits(journals(folder, manifest)[rank]))
+            yield from read_chunks(journals(folder, manifest)[rank])
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read the rows of {folder.path}: {error}") from None
 
@@ -42,7 +42,7 @@ def _unfolded(folder: RunFolder, manifest: dict[str, Any], rank: int) -> Iterato
 
     def deliveries(table: str) -> Iterator[Delivery]:
         for part in parts(table):
-            live = part.filter(~is_superseded(part)) if table == "excluded" else part
+            live = live_rows(table, part)
             due = ticks_needed(table, live, final.step)
             # The rest of an evaluation may be in the next batch.
             reach = int(due.max(initial=0)) - (table in ("evaluations", "excluded"))

@@ -25,7 +25,6 @@ class Intake:
         clock.set(state.step, state.time)
         self.clock, self.attempt = clock, attempt
         self.iterations = state.iterations
-        self.waiting = 0
         # Ranks take evaluations' numbers in turn.
         self._world_size = world_size
         self._next_evaluation = past.next_evaluation + (rank - past.next_evaluation) % world_size
@@ -117,20 +116,17 @@ class Intake:
                 sources=tuple(self.slots.sources),
                 evaluations_shaped=self._evaluations_shaped,
             )
-            parts, others = (
-                self._episodes,
-                (self._evaluations, self._iterations, self._scalars, self._texts),
-            )
+            parts = self._episodes
+            others = self._evaluations, self._iterations, self._scalars, self._texts
             self._clear()
         return state, Update(state.step, state.time, Episodes.concat(parts), *others)
 
     def _drain(self) -> Episodes:
         trackers = self.slots.trackers
         drained = [tracker.drain() for tracker in trackers]
+        still_open = sum(tracker.open_episodes for tracker in trackers)
         context: dict[str, Any] = {
-            "open_counts": {
-                self.clock.id: (self.clock.now, sum(t.open_episodes for t in trackers))
-            },
+            "open_counts": {self.clock.id: (self.clock.now, still_open)},
             "early_until": max((each.context.early_until for each in drained), default=0),
             "shaped": any(source.reward == "shaped" for source in self.slots.sources),
         }

@@ -27,11 +27,7 @@ class _Deferring:
     def __call__(self, number: int, frame: FrameType | None) -> Any:
         outermost, caller = None, frame
         while caller:
-            module = caller.f_globals.get("__name__")
-            if module in GUARDED or (module, caller.f_code.co_name) == (
-                "rollbook.runs.run",
-                "close",
-            ):
+            if _is_guarded(caller):
                 outermost = caller
             caller = caller.f_back
         if outermost is None or self._waiting:  # A second Ctrl-C is never held back.
@@ -45,6 +41,11 @@ class _Deferring:
                 self.handler(number, returning.f_back)
 
         return sys.setprofile(on_return)
+
+
+def _is_guarded(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    return module in GUARDED or (module == "rollbook.runs.run" and frame.f_code.co_name == "close")
 
 
 def guard() -> Callable[[], None]:

@@ -94,6 +94,10 @@ class JournalWriter:
         self._file.close()
 
 
+def read_chunks(path: Path) -> Iterator[Chunk]:
+    return map(Commit.chunk, read_commits(path))
+
+
 def read_commits(path: Path, position: int = 0) -> Iterator[Commit]:
     """Every whole commit. A torn tail is what a crash or a live writer leaves, and is ignored."""
     with path.open("rb") as file:

@@ -88,9 +88,8 @@ def attempts(manifest: dict[str, Any]) -> list[dict[str, Any]]:
 
 def new_attempt(manifest: dict[str, Any]) -> dict[str, Any]:
     """`positions` gets the position that each rank went on from."""
-    return {key: manifest.get(key) for key in ("started", "command", "versions", "config")} | {
-        "positions": {}
-    }
+    kept = {key: manifest.get(key) for key in ("started", "command", "versions", "config")}
+    return kept | {"positions": {}}
 
 
 def is_writing(seat: dict[str, Any], journal: Path) -> bool:

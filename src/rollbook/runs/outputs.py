@@ -1,4 +1,4 @@
-"""Files that are made from a run, such as a policy to ship or a video."""
+"""Files that are made from a run, such as a report, a policy to ship or a video."""
 
 import os
 from collections.abc import Iterator

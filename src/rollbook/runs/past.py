@@ -7,12 +7,12 @@ import numpy as np
 
 from rollbook.episodes.plain import restored
 from rollbook.episodes.summary import Summary
-from rollbook.episodes.table import CORE_COLUMNS, Array, Episodes
+from rollbook.episodes.table import CORE_COLUMNS, Array, Episodes, no_rows
 from rollbook.runs.journal import Chunk, OpenRows
 from rollbook.runs.replay import training_episodes
 from rollbook.runs.saved import Position, origin
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import is_superseded, is_training
+from rollbook.runs.tables import is_training, live_rows
 
 # Each tracked batch numbers its episodes in a range of its own, so that ids never depend on the
 # order in which batches are settled.
@@ -36,8 +36,7 @@ class Past:
             self.unmarked = Summary(), Summary()
         self.state, self.open_rows = chunk.state, chunk.open_rows
         for name in chunk.tables.keys() & {"episodes", "evaluations", "excluded"}:
-            part = chunk.tables[name]
-            part = part.filter(~is_superseded(part)) if name == "excluded" else part
+            part = live_rows(name, chunk.tables[name])
             self._note_ids(part["episode"].to_numpy()[is_training(name, part)])
             if name != "episodes":
                 last = int(part["evaluation"].fill_null(-1).to_numpy().max(initial=-1))
@@ -61,7 +60,7 @@ class Past:
             for name, items in listed.items()
         }
         self._note_ids(rows["episode"])
-        return Episodes(Episodes.concat([]).rows, rows).with_columns(
+        return Episodes(no_rows(), rows).with_columns(
             end="cut", time=state.time, reason="cut", iteration=state.iterations
         )
 

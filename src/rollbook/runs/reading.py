@@ -17,7 +17,14 @@ from rollbook.runs.journal import read_commits
 from rollbook.runs.manifest import is_folded, is_writing, journals, seats, world_size_of
 from rollbook.runs.ranks import RANK_SCHEMA, Merge, SharedClock
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import SCHEMAS, excluded_rows, joined, to_rows, widest_schema
+from rollbook.runs.tables import (
+    SCHEMAS,
+    excluded_rows,
+    joined,
+    text_columns,
+    to_rows,
+    widest_schema,
+)
 
 
 class Series(NamedTuple):
@@ -92,9 +99,8 @@ class RunData:
     def evaluations(self) -> Episodes:
         """Evaluation episodes. `group_by("evaluation")` gives one table per evaluation."""
         context = Context(shaped=self.state.evaluations_shaped)
-        return Episodes(
-            self._with_agents(self._rows("evaluations")), self._excluded(training=False), context
-        )
+        rows = self._with_agents(self._rows("evaluations"))
+        return Episodes(rows, self._excluded(training=False), context)
 
     @property
     def excluded(self) -> Episodes:
@@ -166,7 +172,7 @@ class RunData:
         if not is_folded(self.manifest):
             table = self.table(name)
             return to_rows(table.select([n for n in table.column_names if n not in without]))
-        text = [field.name for field in SCHEMAS[name] if field.type == pa.string()]
+        text = text_columns(SCHEMAS[name])
         return to_rows(self._parquet(name, without=without, read_dictionary=text))
 
     @cached_property

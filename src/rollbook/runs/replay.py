@@ -10,7 +10,7 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Context, Episodes, Rows, join_rows
 from rollbook.runs.journal import Chunk
 from rollbook.runs.ranks import RANK_SCHEMA
-from rollbook.runs.tables import SCHEMAS, excluded_rows, is_superseded, to_rows
+from rollbook.runs.tables import SCHEMAS, excluded_rows, live_rows, to_rows
 from rollbook.sinks.update import Evaluation, Iteration, Scalars, Text, Update
 
 ADDED_BY_THE_RUN = {"iteration", "attempt", "evaluation", "mode"}
@@ -56,14 +56,14 @@ class Replay:
         return columns
 
     def _summarise(self, episodes: Episodes) -> None:
-        # With iterations in place of steps, each range of steps is one iteration.
-        ended, excluded = (
-            join_rows([{"step": t["iteration"], **{n: t[n] for n in names}}])
-            for t, names in (
-                (episodes, ("episode_return", "length")),
-                (episodes.excluded, ["reason"]),
+        def by_iteration(table: Episodes, *names: str) -> Rows:
+            return join_rows(
+                [{"step": table["iteration"], **{name: table[name] for name in names}}]
             )
-        )
+
+        # With iterations in place of steps, each range of steps is one iteration.
+        ended = by_iteration(episodes, "episode_return", "length")
+        excluded = by_iteration(episodes.excluded, "reason")
         numbers = np.union1d(ended["step"], excluded["step"])
         table = Episodes(ended, excluded, replace(episodes.context, early_until=0))
         late = set(episodes["iteration"][episodes.steps >= episodes.context.early_until].tolist())
@@ -107,4 +107,4 @@ def _rows(chunk: Chunk, table: str) -> Rows:
 def _excluded(chunk: Chunk, training: bool) -> Rows | None:
     if (part := chunk.tables.get("excluded")) is None:
         return None
-    return excluded_rows(to_rows(part.filter(~is_superseded(part))), training)
+    return excluded_rows(to_rows(live_rows("excluded", part)), training)

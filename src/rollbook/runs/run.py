@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_args
 
 from rollbook.envs.normalisers import frozen_like, normalisers_in
 from rollbook.envs.proxy import proxies_in
@@ -18,7 +18,7 @@ from rollbook.episodes.scores import Reward
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
-from rollbook.errors import InputError
+from rollbook.errors import InputError, unknown
 from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs import interrupts
@@ -66,7 +66,7 @@ class Run:
         self._normalisers: list[Any] = []
         self._pid = os.getpid()
         self._clock = Clock()
-        outputs = chosen_sinks([*chosen_sinks(sinks), *[TerminalSink(self.path.name)] * terminal])
+        outputs = chosen_sinks(sinks) + chosen_sinks([TerminalSink(self.path.name)] * terminal)
         self._seat = seat = Seat(self.folder, config, resume, rank, world_size, tensorboard)
         self.attempt, self.rank, self.world_size = seat.attempt, seat.rank, seat.world_size
         self.config: dict[str, Any] = seat.manifest["config"]
@@ -128,6 +128,8 @@ class Run:
         episodes if you have restored your envs; otherwise they are cut.
         """
         self._check_open()
+        if reward not in get_args(Reward):
+            raise unknown("kind of reward", reward, get_args(Reward))
         return self._add_tracker(num_envs, autoreset, columns, lambda: reward, continues)
 
     def record(
@@ -195,14 +197,13 @@ class Run:
                 return frozen_like(make(**keywords), self._normalisers[0])
 
         episodes = evaluate(policy, env, **options)
-        return self.add_evaluation(
-            episodes, mode or action_mode(policy, options.get("deterministic"))
-        )
+        mode = mode or action_mode(policy, options.get("deterministic"))
+        return self.add_evaluation(episodes, mode)
 
     def add_evaluation(self, episodes: Episodes, mode: str) -> Episodes:
         """Record evaluation episodes that were played elsewhere, at the current step."""
         self._check_open()
-        return self._intake.add_evaluation(episodes, mode)
+        return self._intake.add_evaluation(episodes, encodable(mode))
 
     def flush(self) -> dict[str, int]:
         """Sync everything so far to the disk, and return the journal's position."""
@@ -270,9 +271,8 @@ class Run:
         if not self.closed and os.getpid() == self._pid:
             self._recorder.keep_up(waiting)
         else:
-            warnings.warn(
-                f"steps taken now do not reach {self.path}: {self._why_not()}", stacklevel=1
-            )
+            message = f"steps taken now do not reach {self.path}: {self._why_not()}"
+            warnings.warn(message, stacklevel=1)
 
     def _check_open(self) -> None:
         if self.closed or os.getpid() != self._pid:

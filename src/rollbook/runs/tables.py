@@ -59,6 +59,10 @@ def to_arrow(table: str, rows: Mapping[str, Any]) -> pa.Table:
     return pa.table(arrays)
 
 
+def text_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if field.type == _TEXT]
+
+
 def widest_schema(table: str, schemas: Iterable[pa.Schema]) -> pa.Schema:
     types = {field.name: field.type for field in SCHEMAS[table]}
     for schema in dict.fromkeys(schemas):
@@ -97,6 +101,11 @@ def with_columns(part: pa.Table, **columns: Any) -> pa.Table:
 
 def is_superseded(excluded: pa.Table) -> Array:
     return np.asarray(to_rows(excluded.select(["reason"]))["reason"] == "superseded")
+
+
+def live_rows(table: str, part: pa.Table) -> pa.Table:
+    """Without those that a resume has taken back."""
+    return part.filter(~is_superseded(part)) if table == "excluded" else part
 
 
 def is_training(table: str, part: pa.Table) -> Array:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollbook.runs.following import Follower
-from rollbook.runs.journal import Commit, read_commits
+from rollbook.runs.journal import read_chunks
 from rollbook.runs.manifest import journals, seats
 from rollbook.runs.ranks import Merge
 from rollbook.runs.replay import Replay
@@ -41,8 +41,8 @@ class Views:
             self._follower = Follower(seat.folder, seat.attempt, seat.world_size, outputs)
             return
         self.own, replay = outputs, Replay()
-        for commit in read_commits(seat.journal.path) if outputs.recalling else ():
-            outputs.recall(replay.update(commit.chunk()))
+        for chunk in read_chunks(seat.journal.path) if outputs.recalling else ():
+            outputs.recall(replay.update(chunk))
 
     def close(self) -> None:
         if self._follower:
@@ -57,7 +57,7 @@ class Views:
         if not outputs.recalling:
             return
         paths = journals(self._seat.folder, manifest)
-        merge = Merge({rank: map(Commit.chunk, read_commits(path)) for rank, path in paths.items()})
+        merge = Merge({rank: read_chunks(path) for rank, path in paths.items()})
         outputs.open(self._about)
         replay = Replay(len(paths))
         for chunk in merge:

@@ -30,12 +30,8 @@ class Curve:
         if not known:
             return []
         low, high, top = min(known), max(known), 8 * height - 1
-        levels = [
-            0
-            if mean is None
-            else 1 + round(top * ((mean - low) / (high - low) if high > low else 0))
-            for mean in means
-        ]
+        spread = high - low or 1
+        levels = [0 if mean is None else 1 + round(top * ((mean - low) / spread)) for mean in means]
         labels = {height - 1: f"{high:.5g}", 0: f"{low:.5g}"}
         margin = max(map(len, labels.values()))
         return [

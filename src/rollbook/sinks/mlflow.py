@@ -21,11 +21,8 @@ class MlflowSink(Sink):
         episodes: bool = False,
     ):
         self._mlflow = require("mlflow", "mlflow")
-        self._uri, self._experiment, self._points = (
-            tracking_uri,
-            experiment,
-            TrackerPoints(episodes),
-        )
+        self._uri, self._experiment = tracking_uri, experiment
+        self._points = TrackerPoints(episodes)
         self._active = None if tracking_uri else self._mlflow.active_run()  # It is per thread.
 
     def open(self, about: About) -> None:

@@ -10,14 +10,10 @@ from rollbook.episodes.summary import Summary
 from rollbook.sinks.update import Update
 
 RETURN_TAG, LENGTH_TAG = "charts/episodic_return", "charts/episodic_length"
+SHAPED_RETURN_TAG = "charts/episodic_shaped_return"
 _OURS = (
-    RETURN_TAG,
-    LENGTH_TAG,
-    "iteration/",
-    "window/",
-    "columns/",
-    "eval/return_",
-    "eval/episodes",
+    *(RETURN_TAG, SHAPED_RETURN_TAG, LENGTH_TAG, "iteration/", "window/", "columns/"),
+    *("eval/return_", "eval/shaped_return_", "eval/episodes", "eval/invalid_episodes"),
 )
 
 
@@ -75,7 +71,7 @@ class TrackerPoints:
     def __call__(self, update: Update) -> Iterator[Point]:
         episodes = update.episodes
         if self._episodes:
-            tag = "charts/episodic_shaped_return" if episodes.context.shaped else RETURN_TAG
+            tag = SHAPED_RETURN_TAG if episodes.context.shaped else RETURN_TAG
             columns = episodes.steps, episodes["time"], episodes.returns, episodes.lengths
             for step, time, total, length in zip(*(c.tolist() for c in columns), strict=True):
                 known = {} if math.isnan(length) else {LENGTH_TAG: length}

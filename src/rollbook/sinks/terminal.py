@@ -78,7 +78,7 @@ class TerminalSink(Sink):
         speed = (step - start) / max(self._recent[-1][1] - since, 1e-9)
         if not self._total:
             return f"step {step:,}  {speed:,.0f} steps/s"
-        left = timedelta(seconds=round((self._total - step) / speed)) if speed else "?"
+        left = timedelta(seconds=round(max(0, self._total - step) / speed)) if speed else "?"
         return f"step {step:,}/{self._total:,}  {speed:,.0f} steps/s  {left} left"
 
     def _print_progress(self) -> None:

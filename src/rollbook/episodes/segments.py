@@ -60,10 +60,17 @@ class Segments:
     @cached_property
     def _slots(self) -> Array:
         """Each cell's episode: its env if open before the block, else num_envs + the end before."""
-        slots = np.zeros((self.num_rows + 1, self.num_envs), np.intp)
+        # Where ends are few, only the rows that change are worked out, and then repeated.
+        few = 2 * len(self) < self.num_rows
+        slots = np.zeros((1 + (len(self) if few else self.num_rows), self.num_envs), np.intp)
+        ends = np.arange(len(self))
         slots[0] = np.arange(self.num_envs)
-        slots[self.rows + 1, self.envs] = np.arange(self.num_envs, self.num_envs + len(self))
-        return np.maximum.accumulate(slots, axis=0, out=slots)
+        slots[1 + (ends if few else self.rows), self.envs] = self.num_envs + ends
+        np.maximum.accumulate(slots, axis=0, out=slots)
+        if not few:
+            return slots
+        edges = np.concatenate([[-1], self.rows, [self.num_rows]])
+        return slots.repeat(edges[1:] - edges[:-1], axis=0)
 
     @cached_property
     def _links(self) -> tuple[Array, Array, Array]:

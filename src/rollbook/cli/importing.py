@@ -67,18 +67,17 @@ def _as_json(imported: "Imported") -> dict[str, Any]:
 def _describe(imported: "Imported") -> None:
     config, books = imported.config, imported.books
     main = [key for key in ("algorithm", "env", "seed") if config.get(key) is not None]
-    recovered, superseded = (
-        counted(n, "episode") for n in (imported.recovered, imported.superseded)
-    )
+    hidden = "that TensorBoard hid behind another at the same step"
+    recovered = f"{counted(imported.recovered, 'episode')} {hidden}"
+    superseded = f"{counted(imported.superseded, 'episode')} that a restart took back"
     rows = {
         "run": imported.run,
         "source": f"{imported.source} ({imported.format})",
         "read": ", ".join(f"{role} from {name!r}" for role, name in imported.read_from.items()),
         "config": ", ".join(f"{key} {config[key]}" for key in main),
         "episodes": imported.episodes,
-        "recovered": imported.recovered
-        and f"{recovered} that TensorBoard hid behind another at the same step",
-        "superseded": imported.superseded and f"{superseded} that a restart took back",
+        "recovered": imported.recovered and recovered,
+        "superseded": imported.superseded and superseded,
         "scalars": imported.scalars and counted(len(imported.scalars), "tag"),
         "steps": f"{books.clock:,}{', approximate' * imported.approximate_steps}",
         "books": "balance" if books.balanced else "do not balance",

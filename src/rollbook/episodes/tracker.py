@@ -333,7 +333,6 @@ class Tracker:
         if not isinstance(info, StepView):
             info = StepView(None, None, rewards, terminated, truncated, info)
         for name, column in self.columns.items():
-            writes += zip(
-                block.columns[name], checked_column(name, column, info, shape), strict=True
-            )
+            arrays = checked_column(name, column, info, shape)
+            writes += zip(block.columns[name], arrays, strict=True)
         return writes

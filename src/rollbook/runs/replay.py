@@ -57,9 +57,8 @@ class Replay:
 
     def _summarise(self, episodes: Episodes) -> None:
         def by_iteration(table: Episodes, *names: str) -> Rows:
-            return join_rows(
-                [{"step": table["iteration"], **{name: table[name] for name in names}}]
-            )
+            columns = {name: table[name] for name in names}
+            return join_rows([{"step": table["iteration"], **columns}])
 
         # With iterations in place of steps, each range of steps is one iteration.
         ended = by_iteration(episodes, "episode_return", "length")

@@ -145,6 +145,17 @@ def test_columns_see_the_final_step_and_not_the_reset(mode, kind):
     assert [set(episodes[name]) for name in columns] == [{False}, {3}, {"fell"}, {2}]
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_infos_may_hold_inner_dicts_and_lists_of_any_length(mode):
+    def make(steps, path):
+        info = {"costs": {"fuel": 2, 7: 0}, "path": path}
+        return lambda: Scripted([[1] * steps], [[info] * steps])
+
+    envs = vector([make(2, [0]), make(2, [0, 1]), make(3, [])], mode)
+    played = rb.evaluate(zeros, envs, 3, columns={"fuel": "costs.fuel:sum"})
+    assert played["fuel"].tolist() == [4, 4, 6]
+
+
 class EpisodicLife(gym.Wrapper):
     """Ends an episode at each death, and really resets only when the game is over."""
 

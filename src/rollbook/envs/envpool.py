@@ -10,11 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from rollbook.envs import layers
+from rollbook.envs import infos, layers
 from rollbook.envs.atari_signal import AtariSignal
 from rollbook.envs.conventions import Counts
 from rollbook.envs.envpool_repeat import RepeatingPool
-from rollbook.envs.gym_vector import ending_info
 from rollbook.envs.pools import Pool, PoolDriver
 from rollbook.envs.protocol import Envs
 from rollbook.envs.recipe import Recipe
@@ -133,10 +132,8 @@ class EnvPool(Pool):
             self._done[info["env_id"]] = terminated | truncated
             terminated = terminated & (info["terminated"] != 0)
         if self._scorer:
-            ending = partial(ending_info, info)
-            score, _ = self._scorer.read(
-                score * ~idle, terminated | truncated, truncated, ending, None
-            )
+            done, ending = terminated | truncated, partial(infos.ending, info)
+            score, _ = self._scorer.read(score * ~idle, done, truncated, ending, None)
         score = info["reward"] if self._atari else score
         return Counts(score, terminated, truncated, self.env_ids(info), idle)
 

@@ -1,13 +1,13 @@
 """Gymnasium's vector envs, from 0.29 on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rollbook.envs import layers
+from rollbook.envs import infos, layers
 from rollbook.envs.batching import with_final_rows
 from rollbook.envs.conventions import Convention, Counts
 from rollbook.envs.driver import VectorDriver
@@ -69,15 +69,20 @@ class GymVector(Convention):
         self._done = done = (terminated | truncated) & ~idle
         played = np.where(idle, 0, rewards)
         lives = info.get("lives") if isinstance(info, Mapping) else None
-        score, over = self._scorer.read(played, done, truncated, partial(ending_info, info), lives)
+        ending = partial(infos.ending, info)
+        score, over = self._scorer.read(played, done, truncated, ending, lives)
         self._between_lives = done & ~over
         return Counts(score, terminated & over, over, idle=idle if idle.any() else None)
 
     def view(self, result: Any, actions: Any) -> StepView:
         obs, rewards, terminated, truncated, info = result
+        if VERSION < (1, 0) and isinstance(info, Mapping):
+            info = infos.with_inner_dicts_batched(info)
         if self.autoreset == "same_step" and np.any(ended := np.logical_or(terminated, truncated)):
-            obs = self._final_obs(obs, info, ended)
-            info = self._final_info(info, ended)
+            envs = ended.nonzero()[0].tolist()
+            finals = [infos.final_obs(info, env) for env in envs]
+            obs = with_final_rows(obs, self.observation_space, envs, finals)
+            info = infos.with_finals(info, ended)
         return StepView(obs, actions, rewards, terminated, truncated, info)
 
     def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
@@ -109,22 +114,6 @@ class GymVector(Convention):
     def driver(self, columns: Mapping[str, Column], *, owned: bool) -> VectorDriver:
         return VectorDriver(self, columns, owned=owned)
 
-    def _final_obs(self, obs: Any, info: Any, ended: Array) -> Any:
-        envs = ended.nonzero()[0].tolist()
-        owns = [info[env] if isinstance(info, Sequence) else _of_env(info, env) for env in envs]
-        finals = [own.get("final_obs", own.get("final_observation")) for own in owns]
-        return with_final_rows(obs, self.observation_space, envs, finals)
-
-    def _final_info(self, info: Any, ended: Array) -> Any:
-        if isinstance(info, Sequence):
-            return [ending_info(info, env) if end else info[env] for env, end in enumerate(ended)]
-        finals = info.get("final_info")
-        if finals is None:
-            return info
-        if not isinstance(finals, Mapping):  # 0.29 gives one dict per env.
-            finals = _batched(list(finals))
-        return _merged(ended, finals, info)
-
 
 def _outermost(env: Any, name: str) -> Any:
     """An attribute that 0.29's plain wrappers would forward only with a warning."""
@@ -133,56 +122,3 @@ def _outermost(env: Any, name: str) -> Any:
         for layer in layers.walk(env)
         if name in vars(layer) or hasattr(layer.__class__, name)
     )
-
-
-def _of_env(info: Mapping[str, Any], env: int) -> dict[str, Any]:
-    """One env's entries in a vector env's info."""
-    own = {}
-    for key, values in info.items():
-        mask = info.get(f"_{key}")
-        if not key.startswith("_") and (mask is None or mask[env]):
-            if isinstance(values, Mapping):
-                own[key] = _of_env(values, env)
-            elif np.ndim(values):
-                own[key] = values[env]
-    return own
-
-
-def ending_info(info: Any, env: int) -> dict[str, Any]:
-    """The info of the step that ended this env's episode, plus a vector recorder's entry."""
-    own = info[env] if isinstance(info, Sequence) else _of_env(info, env)
-    if own.get("final_info") is None:
-        return dict(own)
-    records = {key: item for key, item in own.items() if isinstance(item, Mapping)}
-    return {**records, **own["final_info"]}
-
-
-def _batched(infos: list[Any]) -> dict[str, Any]:
-    batch: dict[str, Any] = {}
-    for key in {key for info in infos if info for key in info}:
-        items = [info.get(key) if info else None for info in infos]
-        present = [item for item in items if item is not None]
-        if any(isinstance(item, Mapping) for item in present):
-            batch[key] = _batched(items)
-        elif present:
-            batch[key] = np.array([present[0] if item is None else item for item in items])
-        batch[f"_{key}"] = np.array([item is not None for item in items])
-    return batch
-
-
-def _merged(ended: Array, finals: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
-    """`finals` for the envs that ended, whose entries in `info` come from their reset."""
-    merged: dict[str, Any] = {}
-    for key in {*finals, *info}:
-        if key.startswith(("_", "final_obs", "final_info")):
-            continue
-        final, other = finals.get(key), info.get(key)
-        if isinstance(final, Mapping) or isinstance(other, Mapping):
-            merged[key] = _merged(ended, final or {}, other or {})
-        elif final is None or other is None or np.shape(final) != np.shape(other):
-            merged[key] = other if final is None else final
-        else:
-            merged[key] = np.where(ended.reshape((-1,) + (1,) * (np.ndim(final) - 1)), final, other)
-        has_final = finals.get(f"_{key}", final is not None)
-        merged[f"_{key}"] = np.where(ended, has_final, info.get(f"_{key}", other is not None))
-    return merged

@@ -8,6 +8,7 @@ import onnxruntime
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.exporting.interface import HEAD_INPUTS, Interface
+from rollbook.networks.choices import MultiCategorical
 
 BATCH_SIZES = 1, 7, 56
 TOLERANCE = 1e-4  # Of an array's largest value, or of 1. Float32's rounding comes to about 1e-6.
@@ -33,10 +34,10 @@ def largest_difference(file: bytes, revealing: bytes, interface: Interface) -> f
                 raise _refusal(f"{name} has shape {found[name].shape}, not {array.shape}")
             difference = float(np.abs(found[name] - np.asarray(array, float)).max())
             allowed = TOLERANCE * max(scale, _scale(array))
-            if name == "actions":
-                allowed = (
-                    0 if interface.discrete else max(allowed, TOLERANCE * scale * _reach(head))
-                )
+            if name == "actions" and interface.discrete:
+                allowed = 0
+            elif name == "actions":
+                allowed = max(allowed, TOLERANCE * scale * _reach(head))
             if not difference <= allowed:
                 raise _refusal(f"{name} is off by {difference:.3g}")
             largest = largest if name == HEAD_INPUTS else max(largest, difference)
@@ -56,9 +57,8 @@ def _run(model: bytes, batches: list[dict[str, Array]]) -> list[dict[str, Array]
 
 
 def _one_hot(actions: Array, head: Any) -> Array:
-    sizes, starts = (
-        (head.sizes, head.starts) if hasattr(head, "sizes") else ([head.size], [head.start])
-    )
+    several = isinstance(head, MultiCategorical)
+    sizes, starts = (head.sizes, head.starts) if several else ([head.size], [head.start])
     columns = zip(actions.reshape(len(actions), -1).T, starts, sizes, strict=True)
     hot = [column[:, None] == np.arange(start, start + size) for column, start, size in columns]
     return np.concatenate(hot, axis=1, dtype=np.float32)

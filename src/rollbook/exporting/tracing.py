@@ -10,8 +10,9 @@ from jax.extend.core import Literal
 
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
+from rollbook.exporting.calls import Call, UnsupportedError
 from rollbook.exporting.graph import BATCH, Node, Ports, apply, cast, constant, is_dynamic
-from rollbook.exporting.operations import RULES, Call, UnsupportedError
+from rollbook.exporting.operations import RULES
 
 # Primitives that only call a program, and the parameter that holds it.
 CALLS = {

@@ -14,9 +14,8 @@ from rollbook.workers.sending import portable, send_own_modules_whole
 from rollbook.workers.worker import Worker
 
 MAX_LOSSES_IN_A_ROW = 5
-Call = Callable[
-    [int, Any], Any
-]  # (a worker's number, its handle) -> promises, of which the last counts
+# From a worker's number and its handle to promises, of which the last counts.
+Call = Callable[[int, Any], Any]
 
 
 class Pool:

@@ -57,21 +57,10 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
             return [*first, handle.play.remote(self._key, actor, noise[:, envs], left, samples)]
 
         traces: list[Trace] = self._gather(call)
-        rows = max(len(trace.steps.reward) for trace in traces)
-
-        def joined(*blocks: Array) -> Array:
-            # A slice whose episodes are all over stops early.
-            widths = ([(0, rows - len(a))] + [(0, 0)] * (a.ndim - 1) for a in blocks)
-            whole = (
-                a if len(a) == rows else np.pad(a, w) for a, w in zip(blocks, widths, strict=True)
-            )
-            return np.concatenate(list(whole), axis=1)
-
         memory = tree_map(lambda *each: np.concatenate(each), *(trace.memory for trace in traces))
-        moves = tree_map(joined, *(trace[:4] for trace in traces))
-        return Trace(*moves)._replace(
-            memory=memory, restarted=restarted if restarted.any() else None
-        )
+        moves = tree_map(_side_by_side, *(trace[:4] for trace in traces))
+        lost = restarted if restarted.any() else None
+        return Trace(*moves)._replace(memory=memory, restarted=lost)
 
     def saved(self) -> Any:
         # A new worker has no episodes to save. It is left to `play` to find that it is new.
@@ -121,6 +110,17 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         for envs, part in zip(self._slices, parts, strict=True):
             mask[envs] = False if part is None else part
         return mask
+
+
+def _side_by_side(*blocks: Array) -> Array:
+    """Padded to the longest, since a slice whose episodes are all over stops early."""
+    rows = max(map(len, blocks))
+
+    def padded(block: Array) -> Array:
+        widths = [(0, rows - len(block))] + [(0, 0)] * (block.ndim - 1)
+        return block if len(block) == rows else np.pad(block, widths)
+
+    return np.concatenate(list(map(padded, blocks)), axis=1)
 
 
 def _on_host(policy: Any) -> Any:

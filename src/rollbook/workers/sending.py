@@ -14,7 +14,7 @@ from rollbook.envs.recipe import Recipe
 from rollbook.envs.references import import_own, resolve
 from rollbook.errors import InputError
 
-STANDARD = sysconfig.get_path("stdlib")
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def portable(recipe: Recipe) -> tuple[Recipe, Any, list[str]]:
@@ -27,8 +27,10 @@ def portable(recipe: Recipe) -> tuple[Recipe, Any, list[str]]:
         if module:
             import_own(module)  # That registers the id.
         spec = gymnasium.registry.get(env)
-        if spec and isinstance(spec.entry_point, str):
-            spec = dataclasses.replace(spec, entry_point=_if_own(spec.entry_point))
+        entry = spec.entry_point if spec else None
+        if spec and isinstance(entry, str) and not entry.startswith("gymnasium."):
+            creator: Any = load_env_creator(entry)
+            spec = dataclasses.replace(spec, entry_point=creator)
     elif isinstance(env, str):
         env = resolve(env)
     wrappers = [resolve(each) if isinstance(each, str) else each for each in recipe.wrappers]
@@ -43,10 +45,6 @@ def send_own_modules_whole(cloudpickle: Any) -> None:
             cloudpickle.register_pickle_by_value(module)
 
 
-def _if_own(entry_point: str) -> Any:
-    return entry_point if entry_point.startswith("gymnasium.") else load_env_creator(entry_point)
-
-
 def _is_own(name: str, module: Any) -> bool:
     attributes = getattr(module, "__dict__", {})
     file, package = attributes.get("__file__"), name.partition(".")[0]
@@ -58,4 +56,4 @@ def _is_own(name: str, module: Any) -> bool:
 
 def _is_installed(path: str) -> bool:
     packages = {"site-packages", "dist-packages"}
-    return path.startswith(STANDARD) or not packages.isdisjoint(Path(path).parts)
+    return path.startswith(STANDARD_LIBRARY) or not packages.isdisjoint(Path(path).parts)

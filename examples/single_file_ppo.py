@@ -38,9 +38,8 @@ while global_step < STEPS:
             outcome = torch.tensor(np.stack([reward, terminated | truncated]), dtype=torch.float32)
             rows.append((obs, action, choices.log_prob(action), critic(obs)[:, 0], *outcome))
             obs, global_step = torch.tensor(next_obs), global_step + NUM_ENVS
-        seen, actions, old_log_probs, values, rewards, dones = map(
-            torch.stack, zip(*rows, strict=True)
-        )
+        columns = zip(*rows, strict=True)
+        seen, actions, old_log_probs, values, rewards, dones = map(torch.stack, columns)
         advantages, next_value, running = torch.zeros_like(values), critic(obs)[:, 0], 0
         for t in reversed(range(ROLLOUT)):
             going = GAMMA * (1 - dones[t])
@@ -49,15 +48,13 @@ while global_step < STEPS:
 
     for _ in range(4):
         for batch in torch.randperm(ROLLOUT).chunk(4):
-            log_probs = torch.distributions.Categorical(logits=actor(seen[batch])).log_prob(
-                actions[batch]
-            )
+            choices = torch.distributions.Categorical(logits=actor(seen[batch]))
+            log_probs = choices.log_prob(actions[batch])
             ratio, gain = (log_probs - old_log_probs[batch]).exp(), advantages[batch]
             gain = (gain - gain.mean()) / (gain.std() + 1e-8)
             policy_loss = -torch.min(ratio * gain, ratio.clamp(0.8, 1.2) * gain).mean()
-            value_loss = (
-                (critic(seen[batch])[..., 0] - (advantages + values)[batch]).square().mean()
-            )
+            errors = critic(seen[batch])[..., 0] - (advantages + values)[batch]
+            value_loss = errors.square().mean()
             optimiser.zero_grad()
             (policy_loss + value_loss / 2).backward()
             optimiser.step()

@@ -211,3 +211,31 @@ def test_faults_in_resets_in_rewards_and_in_other_processes():
     assert list(faults(partial(vector, [Reusing], kind=gym.vector.AsyncVectorEnv))) == [
         "reused_buffer"
     ]
+
+
+def test_a_limit_is_added_to_an_env_in_the_old_gym_manner():
+    class Old:
+        observation_space, action_space = Scripted.observation_space, Scripted.action_space
+
+        def reset(self):
+            return np.zeros(2, np.float32)
+
+        def step(self, action):
+            return self.reset(), 0.0, False, {}
+
+    assert rb.diagnose(Old, max_episode_steps=5, steps=20).episodes == 4
+
+
+@pytest.mark.parametrize("setting", ["max_episode_steps", "action_repeat"])
+def test_a_setting_that_cannot_take_effect_is_refused(setting):
+    with pytest.raises(rb.InputError, match=f"{setting}=3 cannot take effect"):
+        rb.diagnose(vector([Counting]), **{setting: 3})
+
+
+@needs("pettingzoo")
+def test_teams_are_played_and_turn_based_envs_are_refused():
+    from pettingzoo import AECEnv
+
+    assert rb.diagnose(counting_envs.team([{"A": 1, "B": 2}] * 2), steps=10).episodes == 5
+    with pytest.raises(rb.InputError, match="turn-based"):
+        rb.diagnose(AECEnv())

@@ -121,6 +121,27 @@ def test_an_unseen_start_is_read_from_the_envs_own_counter(kind, steps_before):
     assert (data.books.finished, data.books.partial) == ((0, 3) if steps_before else (5, 0))
 
 
+def test_a_step_that_fails_while_it_is_awaited_scores_no_short_episode():
+    class Failing(gym.vector.AsyncVectorEnv):
+        failures = 1
+
+        def step_wait(self):
+            result = super().step_wait()
+            if self.failures:
+                self.failures -= 1
+                raise TimeoutError
+            return result
+
+    def drive(envs):
+        envs.reset()
+        envs.step_async([0])
+        with pytest.raises(TimeoutError):
+            envs.step_wait()
+        play(envs, 5)
+
+    assert recorded(vector([Scripted], kind=Failing), drive).episodes.returns.tolist() == [3]
+
+
 def test_stepping_a_dead_env_scores_nothing():
     with pytest.warns(UserWarning, match="stepped after its end"):
         data = recorded(Scripted(), lambda env: (env.reset(), [env.step(0) for _ in range(5)]))

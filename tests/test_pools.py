@@ -236,3 +236,10 @@ def test_under_a_repeat_a_stack_holds_the_agents_last_frames():
     frames, stacks = seen(pool(1)), seen(pool(3))
     for stack, shown in zip(stacks, ["000", "001", "012", "123", "444"], strict=True):
         np.testing.assert_array_equal(stack, np.hstack([frames[int(n)] for n in shown]))
+
+
+@needs("ale_py")
+def test_two_limits_on_an_atari_game_must_agree():
+    limits = {"max_episode_steps": 5, "env_kwargs": {"max_num_frames_per_episode": 40}}
+    with pytest.raises(rb.InputError, match=r"max_episode_steps=5 .* limit of 10"):
+        rb.evaluate(lambda obs: [0] * len(obs), "ALE/Pong-v5", **limits)

@@ -60,3 +60,14 @@ def test_what_is_not_supported_is_named():
         rb.collect(zeros, team(COMING_AND_GOING), 5)
     with pytest.raises(rb.InputError, match="no policy for agent 'C'"):
         rb.evaluate(dict.fromkeys("AB", zeros), team(COMING_AND_GOING))
+
+
+def test_a_step_that_fails_scores_no_short_episode():
+    with rb.Run("run") as run:
+        env = run.track(team([{"A": 1}, {"A": 2}]))
+        env.reset()
+        with pytest.raises(AssertionError):
+            env.step({})
+        while env.agents:
+            env.step({"A": 0})
+    assert rb.read("run").episodes.excluded["reason"].tolist() == ["partial"]

@@ -1,9 +1,11 @@
 """Each outside trainer, really trained: rows are the env's own count, and weights are unchanged."""
 
+import gc
 import json
 import os
 import shutil
 import sys
+import weakref
 from pathlib import Path
 
 import counting_envs
@@ -205,6 +207,26 @@ def test_sb3_over_several_calls_of_learn_with_new_callbacks_and_a_new_env():
         model.learn(30, callback=RollbookCallback(run))
     assert rb.read("run").episodes.returns.tolist() == [5, 5, 10, 10]
     assert A2C.load("run/checkpoints/best_model.zip").num_timesteps == 10
+
+
+@needs("stable_baselines3")
+def test_sb3_keeps_nothing_of_a_run_that_it_has_closed():
+    from rollbook.integrations.sb3 import RollbookCallback
+
+    env = normalised(1)
+    small_a2c(env).learn(10, callback=RollbookCallback("run"))
+    kept, env = weakref.ref(env), None
+    gc.collect()
+    assert kept() is None
+
+
+@needs("stable_baselines3")
+@pytest.mark.parametrize("setting", ["eval_every", "eval_episodes"])
+def test_sb3_refuses_a_count_of_zero_at_once(setting):
+    from rollbook.integrations.sb3 import RollbookCallback
+
+    with pytest.raises(rb.InputError, match=setting):
+        RollbookCallback("run", Scripted, **{setting: 0})
 
 
 @needs("stable_baselines3")

@@ -263,6 +263,13 @@ def test_each_library(env, policy, size, fps, with_last):
     assert np.ptp(frames[0].astype(int), axis=2).max() > 10  # It is in colour.
 
 
+@needs("envpool")
+def test_a_pool_under_a_repeat_keeps_its_pace():
+    rb.record_video(zeros, "envpool/CartPole-v1", "v.mp4", action_repeat=2, max_episode_steps=4)
+    frames, seconds = decoded("v.mp4")
+    assert (len(frames), seconds) == (3, 3 / 25)
+
+
 @needs("ale_py")
 def test_ataris_twin_plays_the_same_whole_games():
     options = {"episodes": 3, "num_envs": 2, "env_kwargs": {"frameskip": 16}}

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json
 from rollbook.settings import ENV_SETTINGS
-from rollbook.text import printable
+from rollbook.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{'FAULT' if finding.fault else 'note '}  {printable(finding.problem)}")
             print(f"  fix: {finding.fix}")
         faults = sum(finding.fault for finding in report.findings)
-        verdict = f"{faults} fault{'s' * (faults > 1)}" if faults else "no faults"
-        played = f"{report.steps:,} steps and {report.episodes:,} episodes"
+        verdict = counted(faults, "fault") if faults else "no faults"
+        played = f"{counted(report.steps, 'step')} and {counted(report.episodes, 'episode')}"
         print(f"{printable(arguments.env)}: {verdict} in {played}")
     return 0 if report.healthy else 1

@@ -2,13 +2,16 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.show import column_rows
 from rollbook.errors import InputError
-from rollbook.settings import ENV_SETTINGS, Settings
+from rollbook.settings import ENV_SETTINGS, STEP_CAP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.analysis.statistics import mean
     from rollbook.envs.recipe import Recipe
-    from rollbook.filming.video import evaluation
     from rollbook.training import checkpoints
     from rollbook.training.configure import checked_settings
     from rollbook.training.remembering import stored_recipe
@@ -38,11 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
     if "eval_env" in config:  # As in training, it takes the env's place and keeps its options.
         config["env"] = config["eval_env"]
     recipe = Recipe(arguments.env) if arguments.env else stored_recipe(config)
-    step_cap = config.get("step_cap", Settings().step_cap)
-    given = given_settings(arguments)
-    options = vars(recipe) | checked_settings({"step_cap": step_cap}, given)
+    stored = {"step_cap": config.get("step_cap", STEP_CAP)}
+    options = vars(recipe) | checked_settings(stored, given_settings(arguments))
     options["env_kwargs"] = {**recipe.env_kwargs, **options["env_kwargs"]}
-    evaluate = evaluation(arguments.video, arguments.video_episodes, arguments.video_fps)
+    evaluate = _evaluation(arguments)
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         episodes = evaluate(
             checkpoint.trusted_policy(),
@@ -57,12 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     interval = list(mean(episodes.returns)[1:]) if summary.count > 1 else None
     if arguments.json:
         about = {"env": recipe.env, "checkpoint": name, "step": step, "mode": mode}
-        print_json(
-            {**about, **summary.to_dict(), "interval": interval, "returns": episodes.returns}
-        )
+        print_json(about | summary.to_dict() | {"interval": interval, "returns": episodes.returns})
         return
-    from rollbook.cli.show import column_rows
-
     print_rows(
         {
             "policy": f"{name}, from step {step:,}, {mode}",
@@ -75,6 +72,21 @@ def run(arguments: argparse.Namespace) -> None:
             "video": arguments.video,
         }
     )
+
+
+def _evaluation(arguments: argparse.Namespace) -> Callable[..., Any]:
+    """`evaluate`, or the same with its first episodes filmed."""
+    count, fps = arguments.video_episodes, arguments.video_fps
+    if arguments.video is not None:
+        from rollbook.filming.video import record_video
+
+        count = 1 if count is None else count
+        return partial(record_video, file=arguments.video, video_episodes=count, video_fps=fps)
+    if count is not None or fps is not None:
+        raise InputError("--video-episodes and --video-fps cannot take effect without --video FILE")
+    from rollbook.rollouts.evaluate import evaluate
+
+    return evaluate
 
 
 def _config(arguments: argparse.Namespace) -> dict[str, Any]:

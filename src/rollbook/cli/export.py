@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
         made = export(policy, out, action_mask=arguments.action_mask)
     name, step = checkpoint.path.stem, checkpoint.about["step"]
     if arguments.json:
-        print_json({**vars(made), "path": str(made.path), "checkpoint": name, "step": step})
+        print_json({**vars(made), "checkpoint": name, "step": step})
         return
     print_rows(
         {

@@ -5,22 +5,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from rollbook.doctor.patient import Patient, Row, class_names, fingerprint
+from rollbook.doctor.patient import Patient, Row, fingerprint, wrapper_types
 from rollbook.envs import layers
 from rollbook.envs.functional import choose_rows
 
 NUM_ENVS = 2
 
 
-class WrappedBrax(Patient):
+class BraxPatient(Patient):
     def __init__(self, env: Any):
-        self.wrappers = class_names(env)
+        self.wrappers = wrapper_types(env)
         own = [vars(layer) for layer in layers.walk(env)]
         episodes = [each for each in own if "episode_length" in each and "env" in each]
         self.limits = [-(-each["episode_length"] // each["action_repeat"]) for each in episodes]
         self.declared_limit = next(iter(self.limits), None)
-        shaping = [name for name in self.wrappers if layers.shapes(name)]
-        self.known_shaping = shaping[0] if shaping else None
+        self.known_shaping = next(filter(layers.shapes, self.wrappers), None)
         batches = [each["batch_size"] for each in own if "batch_size" in each and "env" in each]
         batched = any("Vmap" in name for name in self.wrappers)
         self._one_key = any(batches)

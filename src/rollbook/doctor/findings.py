@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rollbook.doctor.patient import Notes, Patient
+from rollbook.doctor.examining import Notes
+from rollbook.doctor.patient import Patient
 
 _ONCE_ONLY = re.compile(
     "TimeLimit|EpisodeWrapper|Auto[Rr]eset|VmapWrapper|RecordEpisodeStatistics|Monitor|Normalize"
@@ -63,9 +64,8 @@ def _limit(patient: Patient, notes: Notes) -> Iterator[Finding]:
 
 
 def _doubled(patient: Patient, notes: Notes) -> Iterator[Finding]:
-    kinds = Counter(
-        name.removeprefix("Brax") for name in patient.wrappers if _ONCE_ONLY.search(name)
-    )
+    once_only = filter(_ONCE_ONLY.search, patient.wrappers)
+    kinds = Counter(name.removeprefix("Brax") for name in once_only)
     if doubled := [name for name, count in kinds.items() if count > 1]:
         yield Finding(
             "doubled_wrapper",
@@ -128,11 +128,9 @@ def _starts(patient: Patient, notes: Notes) -> Iterator[Finding]:
             "call super().reset(seed=seed), and draw all randomness from self.np_random",
         )
     later = [starts[1:] for starts in notes.starts.values() if len(starts) > 2]
-    replayed = (
-        bool(later) and not notes.non_finite and all(len(set(starts)) == 1 for starts in later)
-    )
     # With few possible starts, a short run of equal ones is chance.
-    replayed = replayed and (not notes.plain_start or sum(map(len, later)) >= 20)
+    enough = sum(map(len, later)) >= (20 if notes.plain_start else 1)
+    replayed = enough and not notes.non_finite and all(len(set(starts)) == 1 for starts in later)
     if replayed and notes.varies_with_the_seed and patient.seedable:
         yield Finding(
             "replayed_reset",

@@ -5,24 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.doctor.patient import Patient, Row, class_names, fingerprint, is_standard, sampler
+from rollbook.doctor.patient import (
+    OPENING_STEPS,
+    Patient,
+    Row,
+    fingerprint,
+    is_standard,
+    seeded,
+    wrapper_types,
+)
 from rollbook.doctor.spy import Spy
 from rollbook.envs import layers
 from rollbook.envs.batching import stacker
 from rollbook.envs.old_gym import OldGym
+from rollbook.envs.pettingzoo import check_parallel
 from rollbook.envs.scoring import RecordScorer
 from rollbook.trees import tree_map
 
 
-class Single(Patient):
+class SinglePatient(Patient):
     def __init__(self, env: Any):
         *_, base = layers.walk(env)
-        self.wrappers = class_names(env)
+        self.wrappers = wrapper_types(env)
         self.limits = layers.time_limits(env)
-        spec = getattr(env, "spec", None)
-        self.declared_limit = getattr(spec, "max_episode_steps", None) or next(
-            iter(self.limits), None
-        )
+        in_spec = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        self.declared_limit = in_spec or next(iter(self.limits), None)
         self.has_raw_score = RecordScorer.of(env)[1].reward == "record"
         self.from_a_library = is_standard(base)
         self._env = OldGym(env)
@@ -31,7 +38,7 @@ class Single(Patient):
         self._lives: Any = None
 
     def reset(self, seed: int) -> Any:
-        self._actions = sampler(copy.deepcopy(self._env.action_space), seed)
+        self._actions = seeded(copy.deepcopy(self._env.action_space), seed)
         return self._stack([self._env.reset(seed=seed)[0]])
 
     def step(self) -> Row:
@@ -40,7 +47,7 @@ class Single(Patient):
         obs, reward, terminated, truncated, info = self._env.step(self._actions.sample())
         inner_steps = self._spy.steps - before
         paid, starts, goes_on = self._spy.take(), {}, False
-        held = tree_map(lambda leaf: np.asarray(leaf)[None], obs)
+        held = _batch_of_one(obs)
         if terminated or truncated:
             resets, lives = self._spy.resets, info.get("lives")
             first, info = self._env.reset()
@@ -49,17 +56,8 @@ class Single(Patient):
             goes_on = self._spy.resets == resets or short
             starts = {} if goes_on else {0: fingerprint(self._stack([first]))}
         self._lives = info.get("lives")
-        return Row(
-            held,
-            np.reshape(reward, 1),
-            [terminated],
-            [truncated],
-            starts,
-            paid,
-            goes_on,
-            False,
-            inner_steps,
-        )
+        outcome = np.reshape(reward, 1), [terminated], [truncated]
+        return Row(held, *outcome, starts, paid, goes_on, inner_steps=inner_steps)
 
     def opening(self, seed: int) -> list[bytes] | None:
         """As seen underneath, since a normaliser gives other values each time by design."""
@@ -67,7 +65,7 @@ class Single(Patient):
         self.reset(seed)
         if self._spy.resets == resets:  # A lives wrapper has kept the game going.
             return None
-        for _ in range(5):
+        for _ in range(OPENING_STEPS):
             self.step()
         return self._spy.shown
 
@@ -79,25 +77,26 @@ class TeamPatient(Patient):
     """A PettingZoo parallel env. Its observation is that of all agents."""
 
     def __init__(self, env: Any):
+        check_parallel(env)
         self._env = env
-        self.wrappers = class_names(env)
+        self.wrappers = wrapper_types(env)
         self.from_a_library = is_standard(env.unwrapped)
 
     def reset(self, seed: int) -> Any:
         self._rng = np.random.default_rng(seed)
-        return self._batch(self._env.reset(seed=seed)[0])
+        return _batch_of_one(self._env.reset(seed=seed)[0])
 
     def step(self) -> Row:
         env = self._env
-        draw = {
-            a: sampler(env.action_space(a), int(self._rng.integers(1 << 30))) for a in env.agents
-        }
-        obs, rewards, terminated, _, _ = env.step({a: space.sample() for a, space in draw.items()})
-        over, held = not env.agents, self._batch(obs)
-        starts = {0: fingerprint(self._batch(env.reset()[0]))} if over else {}
+        obs, rewards, terminated, _, _ = env.step({a: self._action(a) for a in env.agents})
+        over, held = not env.agents, _batch_of_one(obs)
+        starts = {0: fingerprint(_batch_of_one(env.reset()[0]))} if over else {}
         ended = over and any(terminated.values())
         return Row(held, [sum(rewards.values())], [ended], [over and not ended], starts)
 
-    @staticmethod
-    def _batch(obs: Any) -> Any:
-        return tree_map(lambda leaf: np.asarray(leaf)[None], dict(obs))
+    def _action(self, agent: Any) -> Any:
+        return seeded(self._env.action_space(agent), int(self._rng.integers(1 << 30))).sample()
+
+
+def _batch_of_one(obs: Any) -> Any:
+    return tree_map(lambda leaf: np.asarray(leaf)[None], obs)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from rollbook.doctor.patient import Patient, Row, class_names, fingerprint, is_standard, sampler
+from rollbook.doctor.autoreset import real_autoreset
+from rollbook.doctor.patient import Patient, Row, fingerprint, is_standard, seeded, wrapper_types
 from rollbook.doctor.spy import Spy
 from rollbook.envs import layers
 from rollbook.envs.ale import AleVector
@@ -18,14 +19,14 @@ from rollbook.episodes.devices import to_host
 from rollbook.trees import tree_leaves, tree_map
 
 
-class Protocolled(Patient):
+class BatchPatient(Patient):
     """An env as Rollbook itself plays it: for those that Rollbook builds, and for simulators."""
 
     def __init__(self, envs: HostEnvs):
         self.num_envs, self._envs = envs.num_envs, envs
 
     def reset(self, seed: int) -> Any:
-        self._actions = sampler(batch_space(self._envs.action_space, self.num_envs), seed)
+        self._actions = seeded(batch_space(self._envs.action_space, self.num_envs), seed)
         return self._envs.reset(seed, seed_each_episode=True).obs
 
     def step(self) -> Row:
@@ -35,33 +36,25 @@ class Protocolled(Patient):
         began = over if step.idle is None or not self._resets_late() else step.idle
         starts = {env: fingerprint(step.obs, env) for env in np.flatnonzero(began).tolist()}
         idle = False if step.idle is None else step.idle
-        return Row(
-            step.obs,
-            step.reward,
-            step.terminated,
-            step.truncated,
-            starts,
-            step.score,
-            done & ~over,
-            idle,
-        )
+        outcome = step.reward, step.terminated, step.truncated
+        return Row(step.obs, *outcome, starts, step.score, game_goes_on=done & ~over, idle=idle)
 
     def _resets_late(self) -> bool:
         convention = getattr(self._envs, "convention", None)
         return convention is not None and bool(convention.autoreset == "next_step")
 
 
-class Vector(Protocolled):
+class VectorPatient(BatchPatient):
     """A user's vector env, played in the mode that it really has."""
 
     def __init__(self, convention: Convention):
         env = convention.env
         self._convention = convention
-        self._spies: list[Spy] = []
+        self._spy: Spy | None = None
         self._repeats = 1
         self._finals_match: list[bool] = []
         self.declared_limit = convention.time_limit()
-        self.wrappers = class_names(env)
+        self.wrappers = wrapper_types(env)
         self.seedable = not isinstance(convention, EnvPool | Simulator)
         self.from_a_library = isinstance(convention, EnvPool | AleVector)
         if isinstance(convention, GymVector):
@@ -80,30 +73,28 @@ class Vector(Protocolled):
             convention.counts = noting  # type: ignore[method-assign]
 
     def _look_inside(self, convention: GymVector) -> None:
-        base = convention.env.unwrapped
-        stated = normalised_mode(convention.env.metadata.get("autoreset_mode"))
+        env, inner_names = convention.env, convention.inner_names()[0]
+        stated = normalised_mode(env.metadata.get("autoreset_mode"))
         self.declared_mode = stated or convention.autoreset
-        self.real_mode = convention.autoreset = real_autoreset(base, convention)
-        self.wrappers = [*self.wrappers, *(name.split()[0] for name in convention.inner_names()[0])]
-        self._spies = [Spy(base)]
-        if layers.is_gymnasium(base, "SyncVectorEnv"):
-            self.limits = layers.time_limits(base.envs[0])
-            self.declared_limit = next(iter(self.limits), None)
-            base = base.envs[0].unwrapped
-        self.from_a_library = is_standard(base)
-        names = layers.wrapper_names(convention.env) + convention.inner_names()[0]
-        shaping = [name.split()[0] for name in names if layers.shapes(name)]
-        self.known_shaping = shaping[0] if shaping else None
-        self.splits_lives = convention.layers.has_lives
+        self.real_mode = convention.autoreset = real_autoreset(convention)
+        self.wrappers = [*self.wrappers, *(name.split()[0] for name in inner_names)]
+        shaping = filter(layers.shapes, layers.wrapper_names(env) + inner_names)
+        self.known_shaping = next((name.split()[0] for name in shaping), None)
+        self.splits_lives = convention.each[0].has_lives
         self.seedable = not self.splits_lives and not any("Normalize" in n for n in self.wrappers)
-        if layers.is_gymnasium(convention.env.unwrapped, "SyncVectorEnv"):
-            self._repeats = layers.action_repeat(convention.env.unwrapped.envs[0]) or 1
+        base = env.unwrapped
+        self._spy = Spy(base)
+        if layers.is_gymnasium(base, "SyncVectorEnv"):
+            self.limits = layers.time_limits(first := base.envs[0])
+            self.declared_limit = next(iter(self.limits), None)
+            self._repeats, base = layers.action_repeat(first) or 1, first.unwrapped
         elif any("Skip" in name or "Repeat" in name for name in self.wrappers):
             self.declared_limit = None  # The skip's size lies in another process.
+        self.from_a_library = is_standard(base)
 
     def step(self) -> Row:
-        for spy in self._spies:
-            spy.take()
+        if self._spy:
+            self._spy.take()
         row = super().step()
         convention = self._convention
         self.has_raw_score = convention.reward in ("raw", "record")
@@ -115,50 +106,13 @@ class Vector(Protocolled):
                 start == fingerprint(self._last.next_obs, env) for env, start in row.starts.items()
             ]
             floats = all(leaf.dtype.kind == "f" for leaf in tree_leaves(self._last.obs))
-            self.lost_finals = (
-                floats and self._finals_match[:10] == [True] * 10 and self._gives_finals
-            )
-        inner = self._spies[0].take() if self._spies else row.inner_rewards
-        lockstep = (
-            self._raw is not None
-            and getattr(convention, "batch_size", self.num_envs) == self.num_envs
-        )
-        return row._replace(
-            held=self._raw if lockstep else row.held, inner_rewards=inner, inner_steps=self._repeats
-        )
+            always_match = self._finals_match[:10] == [True] * 10
+            self.lost_finals = floats and always_match and self._gives_finals
+        inner = self._spy.take() if self._spy else row.inner_rewards
+        in_sync = getattr(convention, "batch_size", self.num_envs) == self.num_envs
+        held = self._raw if in_sync and self._raw is not None else row.held
+        return row._replace(held=held, inner_rewards=inner, inner_steps=self._repeats)
 
     def close(self) -> None:
-        for spy in self._spies:
-            spy.remove()
-
-
-def real_autoreset(base: Any, convention: GymVector) -> str:
-    """The mode that the env's behaviour shows, or the declared one where it shows nothing."""
-    if any(layers.is_gymnasium(base, f"{kind}VectorEnv") for kind in ("Sync", "Async")):
-        return convention.autoreset  # These follow their own attribute, whatever the metadata says.
-    actions = sampler(batch_space(base.single_action_space, base.num_envs), 0)
-    base.reset(seed=0)
-    after_ends: list[tuple[float, bool]] = []
-    first_rewards, ages, lengths = None, np.zeros(base.num_envs, int), []
-    done = np.zeros(base.num_envs, bool)
-    for _ in range(2 * (convention.time_limit() or 600) + 10):
-        _, rewards, terminated, truncated, info = base.step(actions.sample())
-        rewards, ended = to_host(rewards), to_host(terminated | truncated)
-        if "final_obs" in info or "final_observation" in info:
-            return "same_step"
-        first_rewards = rewards.copy() if first_rewards is None else first_rewards
-        after_ends += zip(rewards[done].tolist(), ended[done].tolist(), strict=True)
-        ages += 1
-        lengths += ages[ended].tolist()
-        ages[ended], done = 0, ended.copy()
-    if not after_ends or first_rewards is None:
-        return convention.autoreset
-    if all(again for _, again in after_ends) and lengths[0] > 1:
-        return "disabled"
-    if any(reward or again for reward, again in after_ends):
-        return "disabled" if convention.autoreset == "disabled" else "same_step"
-    # A reset-only row pays nothing, and makes every episode after the first look a step longer.
-    firsts, laters = set(lengths[: base.num_envs]), set(lengths[base.num_envs :])
-    if len(firsts) == len(laters) == 1 and laters.pop() - (first := firsts.pop()) in (0, 1):
-        return "same_step" if lengths[-1] == first else "next_step"
-    return "next_step" if first_rewards.all() else convention.autoreset
+        if self._spy:
+            self._spy.remove()

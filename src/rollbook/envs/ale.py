@@ -1,5 +1,6 @@
 """ale-py's `AtariVectorEnv`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,11 @@ from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
 
 FRAME_SKIP = 4
+FRAME_LIMIT = "max_num_frames_per_episode"
+
+
+def frame_skip(recipe: Recipe) -> int:
+    return recipe.repeat(recipe.env_kwargs.get("frameskip"), FRAME_SKIP)
 
 
 def by_name(name: str, recipe: Recipe, num_envs: int) -> PoolDriver:
@@ -25,11 +31,12 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> PoolDriver:
     make = require("ale_py.vector_env", "atari").AtariVectorEnv
     if name not in gymnasium.registry:
         raise unknown("env", name, gymnasium.registry)
-    keywords = {**gymnasium.spec(name).kwargs, "frameskip": FRAME_SKIP, **recipe.env_kwargs}
-    keywords["frameskip"] = recipe.action_repeat or keywords["frameskip"]
-    recipe.repeat(recipe.env_kwargs.get("frameskip"))
+    skip = frame_skip(recipe)
+    keywords = {**gymnasium.spec(name).kwargs, **recipe.env_kwargs, "frameskip": skip}
     if recipe.max_episode_steps:
-        keywords["max_num_frames_per_episode"] = recipe.max_episode_steps * keywords["frameskip"]
+        if frames := recipe.env_kwargs.get(FRAME_LIMIT):
+            recipe.limit(math.ceil(frames / skip))
+        keywords[FRAME_LIMIT] = recipe.max_episode_steps * skip
     signal = AtariSignal.take(keywords, "reward_clipping", "episodic_life", "life_loss_info")
     env = checked_call(make, **keywords, num_envs=num_envs, reward_clipping=False)
     return PoolDriver(AleVector(env, env, raw=True), recipe.columns, owned=True, signal=signal)
@@ -97,10 +104,8 @@ class AleVector(Pool):
             rows = mask[info["env_id"]]
             ids = info["env_id"][rows]
             self._awaits_reset[ids] = False
-            self._frames[ids], self._lives[ids] = (
-                info["episode_frame_number"][rows],
-                info["lives"][rows],
-            )
+            self._frames[ids] = info["episode_frame_number"][rows]
+            self._lives[ids] = info["lives"][rows]
         return mask, None
 
     def send(self, actions: Any, ids: Array) -> None:

@@ -60,7 +60,7 @@ def _stripped(env: Any) -> tuple[Any, list[int], list[int]]:
     *wrappers, env = layers.walk(env)
     limits, repeats = [], []
     for wrapper in reversed(wrappers):
-        kinds = {kind.__name__ for kind in type(wrapper).__mro__}
+        kinds = layers.class_names(wrapper)
         if any("DomainRandomization" in kind for kind in kinds):
             raise InputError(
                 "domain randomisation wrappers are not supported; pass the env without"
@@ -98,7 +98,7 @@ class _Tap:
 
 class BraxDynamics(Dynamics):
     def __init__(self, env: Any):
-        self._env = env
+        self.env = env
         self._reset = jax.jit(env.reset)  # Traced once, for its shapes and for every program.
         obs = jax.eval_shape(self._reset, np.zeros(2, np.uint32)).obs
         boxes = jax.tree.map(lambda leaf: spaces.Box(-np.inf, np.inf, leaf.shape, np.float32), obs)
@@ -111,6 +111,6 @@ class BraxDynamics(Dynamics):
 
     def step(self, key: jax.Array, state: Any, action: Any) -> Moved:
         # Envs write into their input's dicts, so they get new ones.
-        state = self._env.step(jax.tree.map(lambda leaf: leaf, state), action)
+        state = self.env.step(jax.tree.map(lambda leaf: leaf, state), action)
         info = {**state.info, **state.metrics}
         return Moved(state, state.obs, state.reward, state.done, False, info, info.get(SCORE))

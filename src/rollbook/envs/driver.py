@@ -58,7 +58,7 @@ class VectorDriver(HostEnvs):
         obs, mask = _copied(raw_obs), self._mask_or_last(raw_obs, info)
         next_mask = self._mask_or_last(view.obs, view.info)
         next_obs = obs if view.obs is raw_obs else view.obs
-        values = read_batch(self._columns, view, self.num_envs)
+        values = _read_columns(self._columns, view, self.num_envs)
         rewards, score = to_host(rewards).copy(), to_host(counts.score).copy()
         if convention.autoreset == "disabled" and done.any():
             result = fresh, info = self.env.reset(options={"reset_mask": done.copy()})
@@ -86,7 +86,7 @@ class VectorDriver(HostEnvs):
         return self.env.step(actions)
 
 
-def read_batch(columns: Mapping[str, Column], view: StepView, count: int) -> dict[str, Array]:
+def _read_columns(columns: Mapping[str, Column], view: StepView, count: int) -> dict[str, Array]:
     """Each column's values for one vector step, with None where an env has none."""
     batch = {}
     for name, column in columns.items():
@@ -94,9 +94,8 @@ def read_batch(columns: Mapping[str, Column], view: StepView, count: int) -> dic
         values = np.full(count, None) if values is None else to_host(values).copy()
         if values.shape != (count,):
             raise InputError(f"column {name!r} must be one value per env, not shape {values.shape}")
-        batch[name] = (
-            values if seen is None or seen.all() else np.where(seen, values, np.array(None))
-        )
+        all_seen = seen is None or seen.all()
+        batch[name] = values if all_seen else np.where(seen, values, np.array(None))
     return batch
 
 

@@ -32,22 +32,23 @@ def _library() -> tuple[Any, bool]:
     return require("envpool", "envpool"), can_draw
 
 
-def can_draw_mujoco() -> bool:
-    return _library()[1]
+def check_can_draw_mujoco() -> None:
+    if not _library()[1]:
+        raise InputError(
+            "EnvPool draws MuJoCo only if the system's EGL (libegl1 on Debian) is loaded first: "
+            "install it, and leave importing envpool to Rollbook"
+        )
 
 
 def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
-    envpool, can_draw = _library()
+    envpool, _ = _library()
     if name not in envpool.list_all_envs():
         raise unknown("env", recipe.env, (f"envpool/{each}" for each in envpool.list_all_envs()))
     recipe.refuse("EnvPool's envs take no wrappers", "wrappers")
     keywords = dict(recipe.env_kwargs)
     from_pixels = bool(keywords.get("from_pixels"))
-    if from_pixels and not can_draw:
-        raise InputError(
-            "EnvPool draws pixels only if the system's EGL (libegl1 on Debian) is loaded first: "
-            "install it, and leave importing envpool to Rollbook"
-        )
+    if from_pixels:
+        check_can_draw_mujoco()
     try:
         options = envpool.make_spec(name, from_pixels=from_pixels).config._asdict()
     except (ImportError, ValueError) as error:
@@ -105,9 +106,8 @@ class EnvPool(Pool):
         self._done = np.zeros(self.num_envs, bool)
         own = layers.Layers.of(layers.wrapper_names(env))
         in_sync = self.batch_size == self.num_envs
-        self._scorer = (
-            BatchScorer.of([own] * self.num_envs) if in_sync and not self._atari else None
-        )
+        may_use_record = in_sync and not self._atari
+        self._scorer = BatchScorer.of([own] * self.num_envs) if may_use_record else None
         self.marks_idle = self._splits_lives or not in_sync or self._scorer is not None
         self.reward = own.reward if self._scorer else "shaped" if own.distorted else "seen"
         if self._atari or env is base:

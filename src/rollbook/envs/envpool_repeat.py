@@ -11,7 +11,7 @@ class RepeatingPool:
     """Passes for the sync pool inside it. Any stack is made here, of the frames that it returns."""
 
     def __init__(self, pool: Any, repeat: int, stack: int):
-        self._pool, self._repeat, self._stack = pool, repeat, stack
+        self.pool, self.repeat, self._stack = pool, repeat, stack
         self._frames: Any = None
         space = pool.single_observation_space
         if stack > 1:
@@ -20,20 +20,20 @@ class RepeatingPool:
         self.single_observation_space = space
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._pool, name)
+        return getattr(self.pool, name)
 
     def reset(self) -> Any:
-        obs, info = self._pool.reset()
+        obs, info = self.pool.reset()
         return self._stacked(obs, info), info
 
     def step(self, actions: Any) -> Any:
-        obs, first, terminated, truncated, info = self._pool.step(actions)
+        obs, first, terminated, truncated, info = self.pool.step(actions)
         rewards = first.astype(np.float64)
-        for _ in range(self._repeat - 1):
+        for _ in range(self.repeat - 1):
             going = np.flatnonzero(~(terminated | truncated) & (info["elapsed_step"] > 0))
             if not len(going):
                 break
-            new_obs, paid, *rest = self._pool.step(actions[going], going.astype(np.int32))
+            new_obs, paid, *rest = self.pool.step(actions[going], going.astype(np.int32))
             ids = rest[-1]["env_id"]
             rewards[ids] += paid
             tree_map(

@@ -39,10 +39,9 @@ class XlaPool(CompiledEnvs):
 
     def step(self, state: Any, actions: Any) -> tuple[Any, Step]:
         handle, lives = state
-        kind = jnp.int32 if np.issubdtype(actions.dtype, np.integer) else jnp.float32
-        handle, (obs, reward, terminated, truncated, info) = self._step(
-            handle, actions.astype(kind)
-        )
+        discrete = np.issubdtype(actions.dtype, np.integer)
+        sent = actions.astype(jnp.int32 if discrete else jnp.float32)
+        handle, (obs, reward, terminated, truncated, info) = self._step(handle, sent)
         view = StepView(obs, actions, reward, terminated, truncated, info)
         values = {
             name: read_traced(name, column, view, (self.num_envs,))

@@ -45,8 +45,8 @@ class GymVector(Convention):
             # There, the vector recorder loses steps.
             outer = [name for name in outer if not layers.is_recorder(name)]
         self.each = [layers.Layers.of(outer + names) for names in self.inner_names()]
-        self.layers, self.reward = self.each[0], layers.weakest(self.each)
-        self._vector_record = self.layers.uses_record and any(map(layers.is_recorder, outer))
+        self.reward = layers.weakest(self.each)
+        self._vector_record = self.each[0].uses_record and any(map(layers.is_recorder, outer))
         self.each *= self.num_envs // len(self.each)
         self._scorer = BatchScorer.of(self.each)
         self.marks_idle = self._scorer is not None

@@ -33,6 +33,15 @@ def walk(env: Any) -> Iterator[Any]:
         yield from walk(inner)
 
 
+def walk_with_sub_envs(env: Any) -> Iterator[Any]:
+    """`walk`, which also goes into a vector env's sub-envs in this process."""
+    for layer in walk(env):
+        yield layer
+        sub_envs = getattr(layer, "__dict__", {}).get("envs")
+        for sub_env in sub_envs if isinstance(sub_envs, list) else ():
+            yield from walk_with_sub_envs(sub_env)
+
+
 def _has_spaces(env: Any) -> bool:
     return any(hasattr(env, name) for name in ("observation_space", "num_envs", "action_size"))
 
@@ -40,6 +49,11 @@ def _has_spaces(env: Any) -> bool:
 def comes_from(env: Any, *packages: str) -> bool:
     """Whether the env's class, or one of its bases, is defined in one of these packages."""
     return any(kind.__module__.partition(".")[0] in packages for kind in env.__class__.__mro__)
+
+
+def class_names(env: Any) -> set[str]:
+    """Those of the env's class and of its bases."""
+    return {kind.__name__ for kind in env.__class__.__mro__}
 
 
 def is_gymnasium(env: Any, name: str) -> bool:
@@ -56,6 +70,12 @@ def wrapper_names(env: Any) -> list[str]:
         _with_bases(each.__class__) + " Life" * bool(vars(each).get("terminal_on_life_loss"))
         for each in wrappers
     ]
+
+
+def wrapper_classes(env: Any) -> set[str]:
+    """The `class_names` of all the env's wrappers."""
+    *wrappers, _ = walk(env)
+    return {name for wrapper in wrappers for name in class_names(wrapper)}
 
 
 def names_in(descriptions: Sequence[str]) -> list[list[str]]:
@@ -144,11 +164,9 @@ def time_limit(env: Any) -> int | None:
 def action_repeat(env: Any) -> int | None:
     """The repeat of the env's wrappers. A physics engine's own substeps are not one."""
     *wrappers, _ = walk(env)
-    names = ("num_repeats", "_skip", "frame_skip")
-    repeats = [
-        vars(wrapper)[name] for wrapper in wrappers for name in names if name in vars(wrapper)
-    ]
-    return math.prod(repeats) if math.prod(repeats) > 1 else None
+    names = "num_repeats", "_skip", "frame_skip"
+    repeat = math.prod(vars(wrapper).get(name, 1) for wrapper in wrappers for name in names)
+    return repeat if repeat > 1 else None
 
 
 def elapsed_steps(env: Any) -> int | None:

@@ -11,7 +11,7 @@ from rollbook.envs.kinds import compiled_adapter, vector_convention
 from rollbook.envs.layers import comes_from
 from rollbook.envs.pettingzoo import Team
 from rollbook.envs.protocol import Envs
-from rollbook.envs.proxy import Proxy, proxies_in
+from rollbook.envs.proxy import is_tracked, proxies_in, set_aside
 from rollbook.envs.recipe import Recipe, agreed, checked_call
 from rollbook.envs.references import is_reference, resolve
 from rollbook.errors import InputError, require
@@ -57,8 +57,7 @@ def open_envs(
         return Team(recipe.wrap(env), owned=make is not None)
     if convention := vector_convention(env):
         recipe.refuse("a vector env is used as it is", "wrappers", "action_repeat")
-        if recipe.limit(own_limit := convention.time_limit()) != own_limit:
-            recipe.refuse("a vector env is used as it is", "max_episode_steps")
+        recipe.add_no_limit(convention.time_limit(), "a vector env is used as it is")
         agreed("num_envs", num_envs, convention.num_envs, "a batch of")
         return convention.driver(recipe.columns, owned=make is not None)
     if make is None:
@@ -115,8 +114,8 @@ def _another(env: Any, first: Any) -> Any:
 
 def _untracked(env: Any) -> Any:
     """Steps that Rollbook takes for an evaluation must not be counted as the user's training."""
-    if issubclass(type(env), Proxy):
-        return env._set_aside()
+    if is_tracked(env):
+        return set_aside(env)
     if proxies_in(env):
         raise InputError(
             "this env is tracked beneath its wrappers, so these steps would count as training; "

@@ -4,29 +4,20 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from rollbook.envs.layers import walk
+from rollbook.envs.layers import walk_with_sub_envs
 from rollbook.errors import InputError
 
 
 def normalisers_in(env: Any) -> list[Any]:
     """The wrappers that keep running statistics, those of sub-envs in this process included."""
-    found = []
-    for layer in walk(env):
-        own = getattr(layer, "__dict__", {})
-        if "obs_rms" in own:
-            found.append(layer)
-        if isinstance(own.get("envs"), list):
-            found += [each for sub_env in own["envs"] for each in normalisers_in(sub_env)]
-    return found
+    return [each for each in walk_with_sub_envs(env) if "obs_rms" in getattr(each, "__dict__", {})]
 
 
 def frozen_like(env: Any, trained: Any) -> Any:
     """A new env, given a frozen copy of the statistics that this wrapper has gathered."""
     for wrapper in normalisers_in(env):
-        wrapper.obs_rms = copy.deepcopy(trained.obs_rms)
-        for moments in (
-            wrapper.obs_rms.values() if isinstance(wrapper.obs_rms, dict) else [wrapper.obs_rms]
-        ):
+        copied = wrapper.obs_rms = copy.deepcopy(trained.obs_rms)
+        for moments in copied.values() if isinstance(copied, dict) else [copied]:
             moments.update = lambda _: None
     return env
 

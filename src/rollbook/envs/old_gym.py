@@ -7,7 +7,14 @@ import gymnasium
 from gymnasium import spaces
 
 from rollbook.envs.layers import walk
+from rollbook.envs.recipe import takes_any_keyword
 from rollbook.errors import InputError
+
+
+def two_values(result: Any) -> tuple[Any, dict[str, Any]]:
+    """Either manner's reset as (obs, info)."""
+    with_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    return result if with_info else (result, {})
 
 
 def five_values(result: Any) -> Any:
@@ -23,12 +30,9 @@ def five_values(result: Any) -> Any:
 
 def final_values(result: Any) -> Any:
     """The ending step's own observation and info, which 0.29's `AutoResetWrapper` sets aside."""
-    info = result[4]
-    return (
-        (info["final_observation"], *result[1:4], info["final_info"])
-        if "final_info" in info
-        else result
-    )
+    if "final_info" in (info := result[4]):
+        return info["final_observation"], *result[1:4], info["final_info"]
+    return result
 
 
 class OldGym(gymnasium.Env[Any, Any]):
@@ -42,10 +46,8 @@ class OldGym(gymnasium.Env[Any, Any]):
         self.observation_space = as_gymnasium_space(env.observation_space)
         self.action_space = as_gymnasium_space(env.action_space)
         # Wrappers pass any keyword on, so the first layer that names its own decides.
-        signatures = (inspect.signature(layer.reset).parameters for layer in walk(env))
-        named = (
-            each for each in signatures if all(p.kind is not p.VAR_KEYWORD for p in each.values())
-        )
+        signatures = (inspect.signature(layer.reset) for layer in walk(env))
+        named = (each.parameters for each in signatures if not takes_any_keyword(each))
         self._takes_seed = "seed" in next(named, ["seed"])
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -55,8 +57,7 @@ class OldGym(gymnasium.Env[Any, Any]):
             if seed is not None and callable(getattr(self.env, "seed", None)):
                 self.env.seed(seed)
             result = self.env.reset()
-        with_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        return result if with_info else (result, {})
+        return two_values(result)
 
     def step(self, action: Any) -> Any:
         return final_values(five_values(self.env.step(action)))
@@ -89,7 +90,6 @@ def as_gymnasium_space(space: Any) -> gymnasium.Space[Any]:
         case "Tuple":
             return spaces.Tuple([as_gymnasium_space(each) for each in space.spaces])
         case "Dict":
-            return spaces.Dict(
-                {key: as_gymnasium_space(each) for key, each in space.spaces.items()}
-            )
+            parts = {key: as_gymnasium_space(each) for key, each in space.spaces.items()}
+            return spaces.Dict(parts)
     raise InputError(f"{space!r} is not a Gymnasium space")

@@ -5,21 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from rollbook.envs.layers import class_names
 from rollbook.envs.protocol import Envs
-from rollbook.envs.proxy import Proxy
+from rollbook.envs.proxy import Tracked
 from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.columns import AGENT_TOTALS, ColumnSpecs, StepView
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 
 
-def team_columns(env: Any, columns: ColumnSpecs | None) -> dict[str, Any]:
-    if not any(kind.__name__ == "ParallelEnv" for kind in env.__class__.__mro__):
+def check_parallel(env: Any) -> None:
+    if "ParallelEnv" not in class_names(env):
         raise InputError("PettingZoo's turn-based envs are not supported; use parallel_env()")
+
+
+def team_columns(env: Any, columns: ColumnSpecs | None) -> dict[str, Any]:
+    check_parallel(env)
     return {**(columns or {}), AGENTS: AGENT_TOTALS}
 
 
-class TrackedTeam(Proxy):
+class TrackedTeam(Tracked):
     __slots__ = ("_playing", "_totals")
 
     def __init__(self, env: Any, tracker: Tracker):
@@ -37,7 +42,11 @@ class TrackedTeam(Proxy):
         if not self._playing:
             self._tracker.mark_partial()
         acted = list(self._inner.agents)
-        result = obs, rewards, terminated, truncated, infos = self._inner.step(actions)
+        try:
+            result = obs, rewards, terminated, truncated, infos = self._inner.step(actions)
+        except BaseException:
+            self._tracker.mark_partial()  # The step may have happened, unseen.
+            raise
         team = self._totals.add(rewards, acted)
         # A leaver is in the dicts one last time, so only `agents` says when the episode is over.
         over = not self._inner.agents
@@ -49,9 +58,9 @@ class TrackedTeam(Proxy):
         self._playing = not over
         return result
 
-    def _set_aside(self) -> Any:
+    def _cut_episodes(self) -> None:
         self._playing = False
-        return super()._set_aside()
+        super()._cut_episodes()
 
 
 class Team(Envs):

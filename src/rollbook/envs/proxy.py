@@ -3,21 +3,22 @@
 import copy
 from typing import Any
 
-from rollbook.envs.layers import walk
+from rollbook.envs.layers import walk_with_sub_envs
+from rollbook.episodes.tracker import Tracker
 
 
 class Proxy:
     """Forwards everything that a subclass does not define, `isinstance` included.
 
     Every library checks envs against its own base classes, and a proxy satisfies them all without
-    touching the user's wrappers. Subclasses keep their own attributes in `__slots__`.
+    touching the user's wrappers. Subclasses keep their own attributes in `__slots__`, under private
+    names, so that they hide none of the env's.
     """
 
-    __slots__ = ("_inner", "_tracker")
+    __slots__ = ("_inner",)
 
-    def __init__(self, env: Any, tracker: Any):
-        self._inner = env
-        self._tracker = tracker
+    def __init__(self, inner: Any):
+        self._inner = inner
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -52,19 +53,30 @@ class Proxy:
         """A copy is another env, so it is not tracked."""
         return copy.copy, (self._inner,)
 
-    def _set_aside(self) -> Any:
-        """The env itself, for steps that are not training's. Training's open episodes are cut."""
+
+class Tracked(Proxy):
+    """A proxy whose steps a tracker counts."""
+
+    __slots__ = ("_tracker",)
+
+    def __init__(self, env: Any, tracker: Tracker):
+        super().__init__(env)
+        self._tracker = tracker
+
+    def _cut_episodes(self) -> None:
         self._tracker.reset()
-        return self._inner
 
 
-def proxies_in(env: Any) -> list[Proxy]:
+def is_tracked(env: Any) -> bool:
+    return issubclass(type(env), Tracked)  # `isinstance` would also ask the env inside.
+
+
+def set_aside(proxy: Tracked) -> Any:
+    """The env itself, for steps that are not training's. Training's open episodes are cut."""
+    proxy._cut_episodes()
+    return proxy._inner
+
+
+def proxies_in(env: Any) -> list[Tracked]:
     """The tracking proxies among the layers of an env and of its sub-envs in this process."""
-    found = []
-    for layer in walk(env):
-        if issubclass(type(layer), Proxy):
-            found.append(layer)
-        sub_envs = getattr(layer, "__dict__", {}).get("envs")
-        if isinstance(sub_envs, list):
-            found += [proxy for sub_env in sub_envs for proxy in proxies_in(sub_env)]
-    return found
+    return list(filter(is_tracked, walk_with_sub_envs(env)))

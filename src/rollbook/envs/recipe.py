@@ -3,7 +3,8 @@
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,11 @@ class Recipe:
     def limit(self, own: int | None) -> int | None:
         return agreed("max_episode_steps", self.max_episode_steps, own, "a time limit of")
 
+    def add_no_limit(self, own: int | None, why: str) -> None:
+        """Refuse any limit but the env's own."""
+        if self.limit(own) != own:
+            self.refuse(why, "max_episode_steps")
+
     def repeat(self, own: int | None, default: int = 1) -> int:
         return agreed("action_repeat", self.action_repeat, own, "an action repeat of") or default
 
@@ -49,18 +55,25 @@ def agreed(setting: str, wanted: int | None, own: int | None, phrase: str) -> in
 
 def checked_call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     check_arguments(function, *args, **keywords)
-    try:
+    with errors_explained("cannot make the env"):
         return function(*args, **keywords)
+
+
+@contextmanager
+def errors_explained(what: str) -> Iterator[None]:
+    """An env's own error in one line, with the place where it arose."""
+    try:
+        yield
     except RollbookError:
         raise
     except Exception as error:
-        raise failed("cannot make the env", error) from error
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        raise InputError(f"{what}: {error!r} at {place}") from error
 
 
-def failed(what: str, error: Exception) -> InputError:
-    """An env's own error in one line, with the place where it arose."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return InputError(f"{what}: {error!r} at {Path(place.filename).name}:{place.lineno}")
+def takes_any_keyword(signature: inspect.Signature) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
 
 
 def check_arguments(function: Callable[..., Any], *args: Any, **keywords: Any) -> None:
@@ -72,7 +85,7 @@ def check_arguments(function: Callable[..., Any], *args: Any, **keywords: Any) -
     except ValueError:  # Compiled classes have none.
         return None
     name = getattr(function, "__name__", repr(function))
-    if not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+    if not takes_any_keyword(signature):
         for key in keywords.keys() - signature.parameters.keys():
             raise unknown(f"argument of {name}:", key, signature.parameters)
     try:

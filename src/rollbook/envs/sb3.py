@@ -39,13 +39,10 @@ class VecEnv(Convention):
             inner = [layers.wrapper_names(each) for each in self._base.envs]
         elif hasattr(self._base, "remotes"):
             inner = layers.names_in(self._base.env_method("__str__"))
-        # A VecMonitor above the normaliser overwrites every record with a normalised total.
-        each = [
-            layers.Layers.of(
-                [n for n in names + own if not (recorded_above and layers.is_recorder(n))]
-            )
-            for own in inner
-        ]
+        stacks = [names + own for own in inner]
+        if recorded_above:  # That VecMonitor overwrites every record with a normalised total.
+            stacks = [[name for name in stack if not layers.is_recorder(name)] for stack in stacks]
+        each = [layers.Layers.of(stack) for stack in stacks]
         self._limited = all(own.has_limit for own in each)
         self.reward, self._scorer = layers.weakest(each), BatchScorer.of(each)
 
@@ -56,9 +53,8 @@ class VecEnv(Convention):
         if self._scorer is None:
             return Counts(rewards, terminated, truncated)
         lives = [info.get("lives") for info in infos] if "lives" in infos[0] else None
-        score, over = self._scorer.read(
-            rewards, terminated | truncated, truncated, infos.__getitem__, lives
-        )
+        done = terminated | truncated
+        score, over = self._scorer.read(rewards, done, truncated, infos.__getitem__, lives)
         return Counts(score, terminated & over, over)
 
     def view(self, result: Any, actions: Any) -> StepView:

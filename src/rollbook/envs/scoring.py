@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-import gymnasium
 import numpy as np
 
 from rollbook.envs.layers import Layers, is_recorder, walk, wrapper_names
@@ -20,7 +19,7 @@ class Scorer(Protocol):
         """Forget the game in progress. Returns whether a lives wrapper may be going on with it."""
 
 
-class _Lives:
+class Lives:
     """Tells a lost life from other endings that the env underneath did not make."""
 
     def __init__(self, layers: Layers):
@@ -38,7 +37,7 @@ class RecordScorer:
     """Takes the whole score, at the game's end, from an inner recorder's entry in the info."""
 
     def __init__(self, layers: Layers, recorder: Any = None):
-        self._layers, self._lives, self._recorder = layers, _Lives(layers), recorder
+        self._layers, self._lives, self._recorder = layers, Lives(layers), recorder
         self._seen, self._playing = 0.0, False
 
     @classmethod
@@ -46,9 +45,8 @@ class RecordScorer:
         """For a single env in this process: a scorer if it needs one, and its layers."""
         names = wrapper_names(env)
         layers = Layers.of(names, within_reach=True)
-        recorders = (
-            layer for layer, name in zip(walk(env), names, strict=False) if is_recorder(name)
-        )
+        named = zip(walk(env), names, strict=False)
+        recorders = (layer for layer, name in named if is_recorder(name))
         return cls(layers, next(recorders)) if layers.uses_record else None, layers
 
     def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
@@ -60,9 +58,7 @@ class RecordScorer:
             return 0.0, False
         # A recorder can be given any key to write under.
         entries = (info.get("episode"), *info.values())
-        record = next(
-            (e for e in entries if isinstance(e, Mapping) and "r" in e and "l" in e), None
-        )
+        record = next(filter(_is_record, entries), None)
         if record is None and lost_a_life:
             return 0.0, False
         seen, self._seen, self._playing = self._seen, 0.0, False
@@ -83,6 +79,10 @@ class RecordScorer:
     def restart(self) -> bool:
         doubtful, self._seen, self._playing = self._playing and self._layers.has_lives, 0.0, False
         return doubtful
+
+
+def _is_record(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and "r" in entry and "l" in entry
 
 
 class BatchScorer:
@@ -115,52 +115,5 @@ class BatchScorer:
 
     def restart(self, mask: Array) -> Array:
         """Returns the envs whose game may be going on all the same."""
-        return np.array(
-            [
-                bool(wanted) and each.restart()
-                for each, wanted in zip(self._scorers, mask, strict=True)
-            ]
-        )
-
-
-class Tap(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Sits below all shaping in an env that Rollbook builds, and hands the raw reward past it."""
-
-    def __init__(self, env: gymnasium.Env[Any, Any], below: Scorer | None):
-        super().__init__(env)
-        self._below = below
-        self._score, self._over = 0.0, False
-
-    def reset(self, **options: Any) -> Any:
-        self._score, self._over = 0.0, False
-        if self._below:
-            self._below.restart()
-        return self.env.reset(**options)
-
-    def step(self, action: Any) -> Any:
-        result = _, reward, terminated, truncated, info = self.env.step(action)
-        score, over = float(reward), bool(terminated or truncated)
-        if self._below:
-            score, over = self._below.read(score, over, truncated, info)
-        if not self._over:  # A careless repeat wrapper steps on past the end.
-            self._score, self._over = self._score + score, over
-        return result
-
-    def take(self, done: bool, truncated: bool) -> tuple[float, bool]:
-        if self._below and done and truncated and not self._over:  # A limit above has ended it.
-            self._score += self._below.read(0.0, True, True, {})[0]
-        score, self._score = self._score, 0.0
-        return score, self._over
-
-
-class TapScorer:
-    def __init__(self, tap: Tap, layers: Layers):
-        self._tap, self._lives = tap, _Lives(layers)
-
-    def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
-        score, over = self._tap.take(done, truncated)
-        lost_a_life = self._lives.lost(truncated, info)
-        return score, done and (over or not lost_a_life)
-
-    def restart(self) -> bool:
-        return False  # The tap sees resets for itself.
+        pairs = zip(self._scorers, mask, strict=True)
+        return np.array([bool(wanted) and scorer.restart() for scorer, wanted in pairs])

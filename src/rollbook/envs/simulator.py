@@ -94,12 +94,9 @@ class SimulatorDriver(HostEnvs):
         else:
             self.observation_space = base.single_observation_space
             self.action_space = base.single_action_space
-        if (
-            isinstance(self.observation_space, spaces.Dict)
-            and "policy" in self.observation_space.spaces
-        ):
+        if isinstance(groups := self.observation_space, spaces.Dict) and "policy" in groups.spaces:
             # The other groups are privileged: a policy must not learn to rely on them.
-            self.observation_space = spaces.Dict(policy=self.observation_space["policy"])
+            self.observation_space = spaces.Dict(policy=groups["policy"])
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
         with self._torch.inference_mode(self._inference):

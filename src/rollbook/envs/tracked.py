@@ -1,6 +1,7 @@
 """Tracking proxies for single and vector envs in Gymnasium's manner."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,18 @@ import numpy as np
 from rollbook.envs.conventions import Convention
 from rollbook.envs.layers import elapsed_steps
 from rollbook.envs.old_gym import final_values, five_values
-from rollbook.envs.proxy import Proxy
+from rollbook.envs.proxy import Tracked
 from rollbook.envs.scoring import Scorer
 from rollbook.envs.simulator import COUNTER
+from rollbook.envs.watcher import DEAD, Watcher
 from rollbook.episodes.columns import StepView
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 
-DEAD = "an env was stepped after its end with no reset; those steps are excluded as partial"
 _FLAGS = np.array([False]), np.array([True])
 
 
-class TrackedEnv(Proxy):
+class TrackedEnv(Tracked):
     __slots__ = ("_resetting", "_scorer", "_state")
 
     def __init__(self, env: Any, tracker: Tracker, scorer: Scorer | None):
@@ -66,115 +67,70 @@ class TrackedEnv(Proxy):
                 warnings.warn(DEAD, stacklevel=3)
         self._state = "playing"
 
-    def _set_aside(self) -> Any:
+    def _cut_episodes(self) -> None:
         self._state = "unseen"
-        return super()._set_aside()
+        super()._cut_episodes()
 
 
-class TrackedVector(Proxy):
-    __slots__ = ("_actions", "_convention", "_dead", "_mask", "_started", "_unchecked")
+class TrackedVector(Tracked):
+    __slots__ = ("_actions", "_mask", "_watcher")
 
     def __init__(self, convention: Convention, tracker: Tracker):
         super().__init__(convention.env, tracker)
-        self._convention = convention
-        self._started = False
-        self._dead: Any = None  # With autoreset disabled, the envs that wait for a reset.
-        self._unchecked: Any = None
+        self._watcher = Watcher(convention, tracker)
         self._actions: Any = None
         self._mask: Any = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == COUNTER:  # A trainer is spreading the envs' episodes out.
-            self._tracker.mark_partial(self._convention.mid_episode())
-            self._started = False
+            self._watcher.before_counters_change()
         super().__setattr__(name, value)
 
     def reset(self, *args: Any, **options: Any) -> Any:
-        mask = self._convention.reset_mask(args, options)
-        return self._note_reset(mask, self._inner.reset(*args, **options))
+        mask = self._watcher.convention.reset_mask(args, options)
+        return self._watcher.note_reset(mask, self._inner.reset(*args, **options))
 
     def step(self, actions: Any, *args: Any, **options: Any) -> Any:
-        if not self._started or self._dead is not None:
-            self._before_step()
+        watcher = self._watcher
+        if not watcher.started or watcher.dead is not None:
+            watcher.before_step()
         try:
             result = self._inner.step(actions, *args, **options)
         except BaseException:
             self._tracker.mark_partial()  # Some envs may have taken the step, unseen.
             raise
-        return self._note_step(result, actions)
+        return watcher.note_step(result, actions)
 
     def reset_async(self, *args: Any, **options: Any) -> Any:
-        self._mask = self._convention.reset_mask(args, options)
+        self._mask = self._watcher.convention.reset_mask(args, options)
         return self._inner.reset_async(*args, **options)
 
     def reset_wait(self, *args: Any, **options: Any) -> Any:
-        return self._note_reset(self._mask, self._inner.reset_wait(*args, **options))
+        return self._watcher.note_reset(self._mask, self._inner.reset_wait(*args, **options))
 
     def step_async(self, actions: Any) -> Any:
-        self._before_step()
+        self._watcher.before_step()
         self._actions = actions
         return self._inner.step_async(actions)
 
     def step_wait(self, *args: Any, **options: Any) -> Any:
-        return self._note_step(self._inner.step_wait(*args, **options), self._actions)
+        return self._awaited(self._inner.step_wait, args, options)
 
-    def _catch_up(self) -> None:
-        """Before counting steps that somebody takes on the env itself, who may have reset it."""
-        if self._started:
-            self._tracker.reset(~self._convention.mid_episode())
-        self._before_step()
+    def _awaited(self, wait: Callable[..., Any], args: Any, options: Any) -> Any:
+        try:
+            result = wait(*args, **options)
+        except BaseException:
+            self._tracker.mark_partial()
+            raise
+        return self._watcher.note_step(result, self._actions)
 
-    def _before_step(self) -> None:
-        if not self._started:
-            if self._convention.counts_in_results:
-                self._unchecked = np.ones(self._convention.num_envs, bool)
-            else:
-                self._tracker.mark_partial(self._convention.mid_episode())
-        elif self._dead is not None:
-            self._tracker.mark_partial(self._dead)
-            warnings.warn(DEAD, stacklevel=3)
-        self._started, self._dead = True, None
+    def _cut_episodes(self) -> None:
+        self._watcher.cut_episodes()
 
-    def _note_step(self, result: Any, actions: Any) -> Any:
-        convention, tracker = self._convention, self._tracker
-        score, terminated, truncated, envs, idle, restarted = convention.counts(result)
-        if restarted is not None:
-            tracker.reset(restarted)
-        if self._unchecked is not None:
-            self._check_first_rows(result, envs)
-        view = convention.view(result, actions) if tracker.columns else None
-        tracker.step(score, terminated, truncated, view, envs, idle)
-        if convention.autoreset == "disabled":
-            ended = np.logical_or(terminated, truncated)
-            self._dead = ended if ended.any() else None
-        return result
 
-    def _check_first_rows(self, result: Any, envs: Any) -> None:
-        """Where the env's own counter comes with its rows, each env's first row tells."""
-        self._tracker.mark_partial(self._unchecked & self._convention.begun_before(result))
-        self._unchecked[slice(None) if envs is None else envs] = False
-        if not self._unchecked.any():
-            self._unchecked = None
-
-    def _note_reset(self, mask: Any, result: Any) -> Any:
-        if mask is not None and not self._started:
-            self._before_step()
-        restarted, unknown = self._convention.after_reset(mask, result)
-        dead, self._dead = self._dead, None
-        self._started = mask is not None or not self._convention.starts_at_random
-        if dead is not None and restarted is not None:
-            self._dead = dead & ~restarted if (dead & ~restarted).any() else None
-        # Resetting only envs that have just ended cuts nothing, and need not cost a settlement.
-        if dead is None or restarted is None or (restarted & ~dead).any():
-            self._tracker.reset(restarted)
-        if unknown is not None and unknown.any():
-            self._tracker.mark_partial(unknown)
-        return result
-
-    def _set_aside(self) -> Any:
-        self._started, self._dead = False, None
-        self._convention.after_reset(None, None)
-        return super()._set_aside()
+def watcher_of(proxy: TrackedVector) -> Watcher:
+    """For a caller that sees the steps which a trainer takes on the env itself."""
+    return proxy._watcher
 
 
 class TrackedPool(TrackedVector):
@@ -184,11 +140,11 @@ class TrackedPool(TrackedVector):
 
     def async_reset(self) -> None:
         self._inner.async_reset()
-        self._note_reset(None, None)
+        self._watcher.note_reset(None, None)
 
     def recv(self, *args: Any, **options: Any) -> Any:
-        self._before_step()
-        return self._note_step(self._inner.recv(*args, **options), None)
+        self._watcher.before_step()
+        return self._awaited(self._inner.recv, args, options)
 
     def xla(self) -> Any:
         raise InputError(

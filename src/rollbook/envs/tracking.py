@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rollbook.envs.kinds import compiled_adapter, vector_convention
-from rollbook.envs.layers import comes_from, wrapper_names
+from rollbook.envs.layers import comes_from, wrapper_classes
 from rollbook.envs.pettingzoo import TrackedTeam, team_columns
 from rollbook.envs.pools import Pool
-from rollbook.envs.proxy import Proxy
+from rollbook.envs.proxy import Tracked
 from rollbook.envs.scoring import RecordScorer
 from rollbook.envs.tracked import TrackedEnv, TrackedPool, TrackedVector
 from rollbook.episodes.columns import ColumnSpecs
@@ -18,7 +18,7 @@ from rollbook.errors import InputError
 MakeTracker = Callable[[int, str, ColumnSpecs | None, Callable[[], Reward]], Tracker]
 
 
-def tracked(env: Any, make_tracker: MakeTracker, columns: ColumnSpecs | None) -> Proxy:
+def tracked(env: Any, make_tracker: MakeTracker, columns: ColumnSpecs | None) -> Tracked:
     if isinstance(env, type) or not (hasattr(env, "step") and callable(env.step)):
         raise InputError(f"track() takes an env, not {env!r}")
     if compiled_adapter(env):
@@ -27,21 +27,20 @@ def tracked(env: Any, make_tracker: MakeTracker, columns: ColumnSpecs | None) ->
             "give its rewards and flags to run.record()"
         )
     if comes_from(env, "pettingzoo"):
-        return TrackedTeam(
-            env, make_tracker(1, "disabled", team_columns(env, columns), lambda: "seen")
-        )
+        tracker = make_tracker(1, "disabled", team_columns(env, columns), lambda: "seen")
+        return TrackedTeam(env, tracker)
     if convention := vector_convention(env):
         mode = "same_step" if convention.marks_idle else convention.autoreset
         tracker = make_tracker(convention.num_envs, mode, columns, lambda: convention.reward)
         return (TrackedPool if isinstance(convention, Pool) else TrackedVector)(convention, tracker)
     scorer, layers = RecordScorer.of(env)
-    # Gymnasium's own wrapper resets on the next step from 1.0 on, and within the step before that.
-    names = " ".join(wrapper_names(env)).split()
-    mode = (
-        "next_step"
-        if "Autoreset" in names
-        else "same_step"
-        if "AutoResetWrapper" in names
-        else "disabled"
-    )
-    return TrackedEnv(env, make_tracker(1, mode, columns, lambda: layers.reward), scorer)
+    tracker = make_tracker(1, _single_autoreset(env), columns, lambda: layers.reward)
+    return TrackedEnv(env, tracker, scorer)
+
+
+def _single_autoreset(env: Any) -> str:
+    """Gymnasium's wrapper resets on the next step from 1.0 on, and within the step before that."""
+    wrappers = wrapper_classes(env)
+    if "Autoreset" in wrappers:
+        return "next_step"
+    return "same_step" if "AutoResetWrapper" in wrappers else "disabled"

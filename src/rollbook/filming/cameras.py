@@ -14,8 +14,9 @@ import gymnasium
 import numpy as np
 
 from rollbook.envs import layers
-from rollbook.envs.ale import FRAME_SKIP
-from rollbook.envs.envpool import can_draw_mujoco
+from rollbook.envs.ale import frame_skip
+from rollbook.envs.envpool import check_can_draw_mujoco
+from rollbook.envs.envpool_repeat import RepeatingPool
 from rollbook.envs.making import open_envs
 from rollbook.envs.protocol import HostEnvs, Step
 from rollbook.envs.recipe import Recipe
@@ -99,15 +100,11 @@ class RenderedTogether(Camera):
 class RenderedByPool(Camera):
     def __init__(self, driver: Any, name: Any):
         self._driver = driver  # Its pool is made anew for each seed.
-        pool = driver.convention.base
-        if (
-            any("mujoco" in kind.__module__ for kind in type(pool).__mro__)
-            and not can_draw_mujoco()
-        ):
-            raise InputError(
-                "EnvPool draws MuJoCo only if the system's EGL (libegl1 on Debian) is loaded "
-                "first: install it, and leave importing envpool to Rollbook"
-            )
+        pool, repeat = driver.convention.base, 1
+        if isinstance(pool, RepeatingPool):
+            pool, repeat = pool.pool, pool.repeat
+        if any("mujoco" in kind.__module__ for kind in type(pool).__mro__):
+            check_can_draw_mujoco()
         if "episodic_life" in pool.config:
             self.fps = ATARI_FPS / pool.config["frame_skip"]
         elif "ctrl_dt" in pool.config:
@@ -116,6 +113,7 @@ class RenderedByPool(Camera):
             self.fps = PROCGEN_FPS
         else:
             self.fps = namesake_fps(name) or DEFAULT_FPS
+        self.fps /= repeat
 
     def frame(self, env: int, obs: Any) -> Any:
         try:
@@ -132,8 +130,7 @@ class AtariTwin(Camera):
     def __init__(self, recipe: Recipe, count: int):
         twin = replace(recipe, env_kwargs={**recipe.env_kwargs, **ATARI_SCREEN}, columns={})
         self._twin: Any = open_envs(twin, count, count)
-        skip = recipe.action_repeat or recipe.env_kwargs.get("frameskip", FRAME_SKIP)
-        self.fps = ATARI_FPS / skip
+        self.fps = ATARI_FPS / frame_skip(recipe)
 
     def frame(self, env: int, obs: Any) -> Any:
         return self._screens[env, 0]

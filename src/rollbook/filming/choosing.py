@@ -16,7 +16,7 @@ from rollbook.envs.driver import VectorDriver
 from rollbook.envs.envpool import EnvPool
 from rollbook.envs.making import is_name
 from rollbook.envs.protocol import HostEnvs
-from rollbook.envs.recipe import Recipe
+from rollbook.envs.recipe import Recipe, takes_any_keyword
 from rollbook.envs.references import resolve
 from rollbook.envs.serial import SerialEnvs
 from rollbook.filming import cameras
@@ -49,15 +49,15 @@ def _takes_render_mode(env: Any) -> bool:
         return True
     try:
         maker = _maker(env)
-        parameters = inspect.signature(maker).parameters
+        signature = inspect.signature(maker)
     except (ImportError, TypeError, ValueError, gymnasium.error.Error):
         return False  # A ready env, or one whose making will say what is wrong.
     metadata = getattr(getattr(maker, "func", maker), "metadata", None)
     modes = metadata.get("render_modes") if isinstance(metadata, dict) else None
+    named = "render_mode" in signature.parameters
     if not modes:
-        return "render_mode" in parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return "rgb_array" in modes and (takes_any or "render_mode" in parameters)
+        return named
+    return "rgb_array" in modes and (named or takes_any_keyword(signature))
 
 
 def _maker(env: Any) -> Any:

@@ -8,9 +8,9 @@ import gymnasium
 import numpy as np
 
 from rollbook.envs.protocol import HostEnvs, Start, Step
-from rollbook.envs.recipe import Recipe, failed
+from rollbook.envs.recipe import Recipe, errors_explained
 from rollbook.episodes.table import Array
-from rollbook.errors import InputError, RollbookError, require
+from rollbook.errors import InputError, require
 from rollbook.filming.cameras import Camera, Observed
 from rollbook.filming.choosing import own_camera
 from rollbook.filming.reels import Reels
@@ -100,11 +100,10 @@ def _picture(frame: Any) -> Array | None:
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    try:
-        yield
-    except RollbookError:
-        raise
-    except Exception as error:
-        if isinstance(error, gymnasium.error.DependencyNotInstalled) and "pygame" in str(error):
-            require("pygame", "video")
-        raise failed("cannot draw the env", error) from error
+    with errors_explained("cannot draw the env"):
+        try:
+            yield
+        except gymnasium.error.DependencyNotInstalled as error:
+            if "pygame" in str(error):
+                require("pygame", "video")
+            raise

@@ -1,8 +1,6 @@
 """Evaluating a policy on camera."""
 
-from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,7 +13,7 @@ from rollbook.filming.choosing import drawing, headless
 from rollbook.filming.filmed import Filmed
 from rollbook.filming.reels import Reels
 from rollbook.rollouts.arguments import check_counts, recipe_for
-from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator, evaluate
+from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
 from rollbook.rollouts.policies import as_actor
 from rollbook.runs.folder import PathLike
 from rollbook.runs.outputs import output_path, writing
@@ -62,18 +60,6 @@ def record_video(
         with writing(path) as output:
             WRITERS[path.suffix.lower()](reels, output.name, float(video_fps or filmed.camera.fps))
     return played
-
-
-def evaluation(
-    video: PathLike | None, video_episodes: int | None, video_fps: float | None
-) -> Callable[..., Episodes]:
-    """`evaluate`, or the same with its first episode filmed."""
-    if video is not None:
-        count = 1 if video_episodes is None else video_episodes
-        return partial(record_video, file=video, video_episodes=count, video_fps=video_fps)
-    if video_episodes is not None or video_fps is not None:
-        raise InputError("--video-episodes and --video-fps cannot take effect without --video FILE")
-    return evaluate
 
 
 def _check_video(episodes: int, filmed: int | None, fps: Any) -> None:

@@ -31,8 +31,7 @@ def hooks(
     opened: list[Run] = []
 
     def wrap(env: Any, **options: Any) -> Any:
-        names = layers.wrapper_names(env)
-        if doubled := REPLACED.intersection(" ".join(names).split()):
+        if doubled := REPLACED & layers.wrapper_classes(env):
             raise InputError(
                 f"the env is already wrapped in {', '.join(sorted(doubled))}, and wrapping it "
                 "again halves episodes and scores; use envs.get_environment, not envs.create"
@@ -42,7 +41,7 @@ def hooks(
             return wrapped
         limits = {name: options[name] for name in ("episode_length", "action_repeat")}
         opened.append(as_run(run, {"env": type(env.unwrapped).__name__, **limits}))
-        return _Recorder(wrapped, opened[0], layers.reward_under(names))
+        return _Recorder(wrapped, opened[0], layers.reward_under(layers.wrapper_names(env)))
 
     def progress(steps: int, metrics: Mapping[str, Any]) -> None:
         opened[0].log(dict(numbers_in(metrics, "brax/")))
@@ -74,11 +73,9 @@ class _Recorder(Wrapper):  # type: ignore[misc]
         return state.replace(info={**state.info, STARTED: started})
 
     def _count(self, row: Any) -> Any:
-        rewards, done, truncation, started, device = np.asarray(row)
-        if (tracker := self._trackers.get(int(device[0]))) is None:
-            tracker = self._trackers[int(device[0])] = self._run.tracker(
-                len(done), reward=self._reward
-            )
+        rewards, done, truncation, started, devices = np.asarray(row)
+        if (tracker := self._trackers.get(device := int(devices[0]))) is None:
+            tracker = self._trackers[device] = self._run.tracker(len(done), reward=self._reward)
         if not started[0]:
             tracker.reset()
         tracker.step(rewards, done > truncation, done > 0)

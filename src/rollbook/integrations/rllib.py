@@ -1,6 +1,5 @@
 """RLlib. Each EnvRunner ships its steps' scores and flags, and the driver's tracker counts them."""
 
-import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +15,8 @@ from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
-from rollbook.integrations.common import Streams, config_of, numbers_in
+from rollbook.integrations.common import config_of, numbers_in
+from rollbook.integrations.streams import Streams
 from rollbook.runs.folder import PathLike
 from rollbook.runs.run import Run
 
@@ -27,9 +27,7 @@ def callbacks(path: PathLike | None = None) -> type:
     """For `config.callbacks(...)`. With no path, the run is `rollbook/` in the trial's folder."""
     if isinstance(path, Run):
         raise InputError("RLlib copies its callbacks to other processes, so give a path, not a Run")
-    return type(
-        "RollbookCallback", (_Callback,), {"path": path and Path(os.fspath(path)).absolute()}
-    )
+    return type("RollbookCallback", (_Callback,), {"path": path and Path(path).absolute()})
 
 
 def run_of(algorithm: Any) -> Run:
@@ -126,11 +124,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         result["rollbook"] = self.run.end_iteration().to_dict()
 
     def on_evaluate_end(
-        self,
-        *,
-        algorithm: Any,
-        evaluation_metrics: Mapping[str, Any],
-        **_: Any,
+        self, *, algorithm: Any, evaluation_metrics: Mapping[str, Any], **_: Any
     ) -> None:
         parcels = self._new(evaluation_metrics.get("env_runners", {}).get(KEY, []))
         if not parcels:
@@ -158,10 +152,9 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         """Each parcel once, in the order of sending. RLlib unwraps a list of one."""
         sealed = found if isinstance(found, list) else [found]
         parcels = {each.parcel[:2]: each.parcel for each in sealed if isinstance(each, _Sealed)}
-        new = [
-            each for each in parcels.values() if each.number >= self._received.get(each.runner, 0)
-        ]
-        return sorted(new, key=lambda each: (each.runner not in self._received, each.number))
+        received = self._received
+        new = [each for each in parcels.values() if each.number >= received.get(each.runner, 0)]
+        return sorted(new, key=lambda each: (each.runner not in received, each.number))
 
     def _count_training(self, config: Any, found: Any) -> None:
         rounds: list[dict[int, Parcel]] = []

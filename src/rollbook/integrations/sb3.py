@@ -4,7 +4,6 @@ import copy
 import math
 from contextlib import closing
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
@@ -15,22 +14,25 @@ from rollbook.envs.making import open_envs
 from rollbook.envs.normalisers import normalisers_in
 from rollbook.envs.recipe import Recipe
 from rollbook.envs.sb3 import VecEnv
+from rollbook.envs.tracked import watcher_of
+from rollbook.envs.watcher import Watcher
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.episodes.summary import Summary
 from rollbook.errors import InputError
 from rollbook.integrations.common import RunOrPath, as_run, config_of, numbers_in
+from rollbook.rollouts.arguments import check_counts
 from rollbook.runs.folder import replacing
 from rollbook.runs.reading import read
 from rollbook.runs.run import Run
 
-BEST = "best_model.zip"
+BEST, BEST_NORMALISER = "best_model.zip", "best_vecnormalize.pkl"
 
 
 class _Memory:
     """What outlasts one callback, as each call of `learn` may be given a new one."""
 
     def __init__(self, run: Run):
-        self.tracked: Any = None
+        self.watcher: Watcher | None = None
         self.best = -math.inf
         if run.attempt and (run.folder.checkpoints / BEST).exists():
             earlier = read(run.path).evaluations.group_by("evaluation").values()
@@ -41,7 +43,13 @@ def _score(summary: Summary) -> float:
     return -math.inf if summary.mean is None or summary.invalid else summary.mean
 
 
-_MEMORIES: WeakKeyDictionary[Run, _Memory] = WeakKeyDictionary()
+# Weak keys would not help: a memory's tracker refers to its run.
+_MEMORIES: dict[Run, _Memory] = {}
+
+
+def _forget_closed_runs() -> None:
+    for run in [run for run in list(_MEMORIES) if run.closed]:
+        _MEMORIES.pop(run, None)
 
 
 class RollbookCallback(BaseCallback):  # type: ignore[misc]
@@ -63,6 +71,10 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         super().__init__()
         if eval_every is not None and eval_env is None:
             raise InputError("eval_every cannot take effect without an eval_env")
+        if eval_every is not None and eval_every < 1:
+            raise InputError(f"eval_every must be at least 1, not {eval_every}")
+        if eval_env is not None:
+            check_counts(0, eval_episodes=eval_episodes)
         self._target, self._columns = run, columns
         self._eval_env, self._eval_every, self._eval_episodes = eval_env, eval_every, eval_episodes
 
@@ -71,70 +83,64 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         if self._eval_env is not None:
             self._eval_env = _checked_eval_env(self._eval_env, env)
         self.run = as_run(self._target, config_of(model, vars(model)))
+        _forget_closed_runs()
         self._memory = _MEMORIES[self.run] = _MEMORIES.get(self.run) or _Memory(self.run)
-        self._tracked = None if self.run.tracks(env) else self._follow(env)
+        self._watcher = None if self.run.tracks(env) else self._follow(env)
         self._every = self._eval_every or max(1, self.locals["total_timesteps"] // 10)
         self._evaluated = self.run.step
         self._writer, outputs = _Writer(self.run), self.logger.output_formats
         # An interrupted `learn` leaves its writer behind.
         outputs[:] = [*(each for each in outputs if not isinstance(each, _Writer)), self._writer]
 
-    def _follow(self, env: Any) -> Any:
-        """The proxy that counts this env's steps, brought up to date with what `learn` has done."""
-        memory = self._memory
-        if memory.tracked is None or memory.tracked._inner is not env:
-            if memory.tracked is not None:
-                memory.tracked._set_aside()
-            memory.tracked = self.run.track(env, self._columns)
+    def _follow(self, env: Any) -> Watcher:
+        """What counts this env's steps, brought up to date with what `learn` has done."""
+        watcher = self._memory.watcher
+        if watcher is None or watcher.convention.env is not env:
+            if watcher is not None:
+                watcher.cut_episodes()
+            watcher = self._memory.watcher = watcher_of(self.run.track(env, self._columns))
         if self.locals["reset_num_timesteps"] or not self.model.num_timesteps:
-            memory.tracked._note_reset(None, None)
+            watcher.note_reset(None, None)
         else:
-            memory.tracked._catch_up()
-        return memory.tracked
+            watcher.catch_up()
+        return watcher
 
     def _on_step(self) -> bool:
-        if self._tracked is not None:
+        if self._watcher is not None:
             step = self.locals
-            self._tracked._note_step(
-                (step["new_obs"], step["rewards"], step["dones"], step["infos"]), step["actions"]
-            )
-        if (
-            self._eval_env is not None
-            and self.run.step // self._every > self._evaluated // self._every
-        ):
+            result = step["new_obs"], step["rewards"], step["dones"], step["infos"]
+            self._watcher.note_step(result, step["actions"])
+        every = self._every
+        if self._eval_env is not None and self.run.step // every > self._evaluated // every:
             self._evaluate()
         return True
 
     def _on_training_end(self) -> None:
-        self.run.log(
-            dict(numbers_in(self.logger.name_to_value))
-        )  # The last update's, never dumped.
+        # The last update's values are never dumped.
+        self.run.log(dict(numbers_in(self.logger.name_to_value)))
         self.logger.output_formats.remove(self._writer)
         if self._eval_env is not None:
             self._evaluate()
         if self.run is not self._target:
             self.run.close()
+            _forget_closed_runs()
 
     def _evaluate(self) -> None:
         model, env, self._evaluated = self.model, self._eval_env, self.run.step
         normaliser = model.get_vec_normalize_env()
+        policy = _Policy(model, normaliser)
         if VecEnv.accepts(env) and (own := unwrap_vec_normalize(env)) and normaliser:
             # That env normalises for itself, so it gets frozen copies of training's statistics.
-            own.training, normaliser = False, None
+            own.training, policy = False, _Policy(model, None)
             if own.norm_obs:
-                own.obs_rms = copy.deepcopy(model.get_vec_normalize_env().obs_rms)
-        policy = _Policy(model, normaliser)
-        summary = self.run.evaluate(
-            policy, env, episodes=self._eval_episodes, mode="deterministic"
-        ).summary()
-        if -math.inf < _score(summary) >= self._memory.best:
-            self._memory.best = _score(summary)
-            with replacing(self.run.folder.checkpoints / BEST) as file:
+                own.obs_rms = copy.deepcopy(normaliser.obs_rms)
+        played = self.run.evaluate(policy, env, episodes=self._eval_episodes, mode="deterministic")
+        if -math.inf < (score := _score(played.summary())) >= self._memory.best:
+            self._memory.best, folder = score, self.run.folder.checkpoints
+            with replacing(folder / BEST) as file:
                 model.save(file)
-            if model.get_vec_normalize_env():
-                model.get_vec_normalize_env().save(
-                    self.run.folder.checkpoints / "best_vecnormalize.pkl"
-                )
+            if normaliser:
+                normaliser.save(folder / BEST_NORMALISER)
 
 
 def _checked_eval_env(source: Any, training_env: Any) -> Any:

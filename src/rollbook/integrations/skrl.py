@@ -54,10 +54,6 @@ def recorded(agent_class: Agent, run: Run) -> Agent:
 
 def _reduced(tag: str, values: list[float]) -> Any:
     """As skrl itself does."""
-    return (
-        np.min(values)
-        if tag.endswith("(min)")
-        else np.max(values)
-        if tag.endswith("(max)")
-        else np.mean(values)
-    )
+    if tag.endswith("(min)"):
+        return np.min(values)
+    return np.max(values) if tag.endswith("(max)") else np.mean(values)

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from rollbook.envs.layers import class_names
 from rollbook.envs.proxy import Proxy
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
-from rollbook.integrations.common import Streams
+from rollbook.integrations.streams import Streams
 from rollbook.runs.run import Run
 
 __all__ = ["Run", "recorded"]  # Both in one line of the user's script.
@@ -22,18 +23,22 @@ def recorded(collector: Any, run: Run) -> Any:
     """The same collector. Each batch that it yields is counted, and ends an iteration."""
     if getattr(collector, "replay_buffer", None) is not None:
         raise InputError("a collector that fills a replay buffer itself yields no batches to count")
-    return _Collector(collector, _Counter(collector, run))
+    return _Collector(collector, run)
 
 
 class _Collector(Proxy):
-    __slots__ = ()
+    __slots__ = ("_counter",)
+
+    def __init__(self, collector: Any, run: Run):
+        super().__init__(collector)
+        self._counter = _Counter(collector, run)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._tracker.count, self._inner)
+        return map(self._counter.count, self._inner)
 
     def next(self) -> Any:
         batch = self._inner.next()
-        return None if batch is None else self._tracker.count(batch)
+        return None if batch is None else self._counter.count(batch)
 
 
 class _Counter:
@@ -43,9 +48,8 @@ class _Counter:
         self._run = run
         self._streams: Streams | None = None
         self._workers = getattr(collector, "num_workers", 1)
-        self._one_at_a_time = (
-            "Async" in type(collector).__name__ and not collector.reset_at_each_iter
-        )
+        is_async = "Async" in type(collector).__name__
+        self._one_at_a_time = is_async and not collector.reset_at_each_iter
         self._joined_axis = getattr(collector, "cat_results", None)
         self._transforms = _transforms(vars(collector).get("env"))
 
@@ -60,23 +64,22 @@ class _Counter:
             self._open = np.full(width, FREE)  # The trajectory that each env is in.
         if not self._one_at_a_time:
             self._open[~np.isin(self._open, ids[:, 0])] = FREE
-        starts = ids != np.hstack(
-            [np.where(np.isin(ids[:, :1], self._open), ids[:, :1], FREE), ids[:, :-1]]
-        )
+        continued = np.where(np.isin(ids[:, :1], self._open), ids[:, :1], FREE)
+        starts = ids != np.hstack([continued, ids[:, :-1]])
         starts[:, 1:] |= over[:, :-1]
         waiting = np.argsort(starts[:, 0], kind="stable").tolist()  # Those that go on come first.
         while waiting:
             seats = self._seat(waiting, ids[:, 0], starts[:, 0])
             envs, lanes = list(seats), list(seats.values())
-            block = [
-                np.zeros((ids.shape[1], len(self._open)), a.dtype) for a in (rewards, *[over] * 4)
-            ]
+            shape = ids.shape[1], len(self._open)
+            block = [np.zeros(shape, dtype) for dtype in (rewards.dtype, bool, bool, bool, bool)]
             for whole, part in zip(block, (rewards, terminated, over, starts, valid), strict=True):
                 whole[:, envs] = part[lanes].T
             self._streams.feed(*block)
             last = lanes, valid[lanes].sum(axis=1) - 1
             self._open[envs] = np.where(over[last], FREE, ids[last])
-            waiting = [lane for lane in waiting if lane not in set(lanes)]
+            seated = set(lanes)
+            waiting = [lane for lane in waiting if lane not in seated]
         self._run.mark_iteration()
         return batch
 
@@ -95,12 +98,7 @@ class _Counter:
     def _lanes(self, batch: Any) -> list[Array]:
         """[lane, time] arrays. A lane is one env's steps, or one padded trajectory."""
         score = "episode_reward" if self._reward == "record" else "reward"
-        keys = [
-            ("collector", "traj_ids"),
-            ("next", score),
-            ("next", "terminated"),
-            ("next", "done"),
-        ]
+        keys = ("collector", "traj_ids"), ("next", score), ("next", "terminated"), ("next", "done")
         arrays = []
         for key in keys:
             if (values := batch.get(key, None)) is None or values.numel() != batch.numel():
@@ -109,33 +107,26 @@ class _Counter:
         mask = batch.get(("collector", "mask"), None)
         arrays.append(np.ones(batch.shape, bool) if mask is None else to_host(mask))
         length = batch.shape[-1]
-        if mask is None and (
-            self._joined_axis == -1 or (self._joined_axis == 0 and batch.ndim == 1)
-        ):
+        joined_in_time = self._joined_axis == -1 or (self._joined_axis == 0 and batch.ndim == 1)
+        if mask is None and joined_in_time:
             length //= self._workers
-        ids, rewards, *flags = (array.reshape(-1, length) for array in arrays)
-        return [
-            ids,
-            np.where(flags[1], rewards, 0) if self._reward == "record" else rewards,
-            *flags,
-        ]
+        ids, rewards, terminated, over, valid = (array.reshape(-1, length) for array in arrays)
+        rewards = np.where(over, rewards, 0) if self._reward == "record" else rewards
+        return [ids, rewards, terminated, over, valid]
 
 
 def _transforms(env: Any) -> list[Any] | None:
     """Innermost first. None where some lie in other processes."""
-    kinds = {kind.__name__ for kind in type(env).__mro__}
+    kinds = class_names(env)
     if env is None or "ParallelEnv" in kinds:
         return None
     if "SerialEnv" in kinds:
         return _transforms(env._envs[0])
     if "TransformedEnv" not in kinds:
         return []
-    inner = _transforms(env.base_env)
-    return (
-        None
-        if inner is None
-        else inner + list(getattr(env.transform, "transforms", [env.transform]))
-    )
+    if (inner := _transforms(env.base_env)) is None:
+        return None
+    return [*inner, *getattr(env.transform, "transforms", [env.transform])]
 
 
 def _reward_source(transforms: list[Any] | None, summed: bool) -> Reward:

@@ -121,6 +121,27 @@ def test_an_unseen_start_is_read_from_the_envs_own_counter(kind, steps_before):
     assert (data.books.finished, data.books.partial) == ((0, 3) if steps_before else (5, 0))
 
 
+def test_a_step_that_fails_while_it_is_awaited_scores_no_short_episode():
+    class Failing(gym.vector.AsyncVectorEnv):
+        failures = 1
+
+        def step_wait(self):
+            result = super().step_wait()
+            if self.failures:
+                self.failures -= 1
+                raise TimeoutError
+            return result
+
+    def drive(envs):
+        envs.reset()
+        envs.step_async([0])
+        with pytest.raises(TimeoutError):
+            envs.step_wait()
+        play(envs, 5)
+
+    assert recorded(vector([Scripted], kind=Failing), drive).episodes.returns.tolist() == [3]
+
+
 def test_stepping_a_dead_env_scores_nothing():
     with pytest.warns(UserWarning, match="stepped after its end"):
         data = recorded(Scripted(), lambda env: (env.reset(), [env.step(0) for _ in range(5)]))
@@ -143,6 +164,17 @@ def test_columns_see_the_final_step_and_not_the_reset(mode, kind):
     ).episodes
     assert len(episodes) >= 2
     assert [set(episodes[name]) for name in columns] == [{False}, {3}, {"fell"}, {2}]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_infos_may_hold_inner_dicts_and_lists_of_any_length(mode):
+    def make(steps, path):
+        info = {"costs": {"fuel": 2, 7: 0}, "path": path}
+        return lambda: Scripted([[1] * steps], [[info] * steps])
+
+    envs = vector([make(2, [0]), make(2, [0, 1]), make(3, [])], mode)
+    played = rb.evaluate(zeros, envs, 3, columns={"fuel": "costs.fuel:sum"})
+    assert played["fuel"].tolist() == [4, 4, 6]
 
 
 class EpisodicLife(gym.Wrapper):

@@ -175,3 +175,8 @@ FIELDS = {each.name: each for each in fields(Settings)}
 def applies(name: str, algorithm: str | None) -> bool:
     """Whether a built-in algorithm reads this setting. A user's own may read any."""
     return algorithm not in ALGORITHMS or algorithm in FIELDS[name].metadata["only"]
+
+
+def setting_name(key: str) -> str:
+    """`Num-Envs` is `num_envs`."""
+    return key.lower().replace("-", "_")

@@ -1,9 +1,13 @@
-"""Counts and lists in words, and keeping users' text as text."""
+"""Numbers and lists as people write them, and keeping users' text as text."""
 
+import math
 import re
 from collections.abc import Iterable
+from decimal import Decimal
+from numbers import Real
 
 MAX_LISTED = 4
+_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 
 
 def printable(text: object) -> str:
@@ -31,3 +35,16 @@ def quoted(names: Iterable[str], most: int = 9) -> str:
 def natural(text: str) -> str:
     """A key for sorting, by which 2 comes before 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
+
+
+def parse_number(value: object) -> Decimal | None:
+    """Takes 100000, 100_000, 1e5 and 100k alike."""
+    if isinstance(value, bool) or not isinstance(value, str | Real):
+        return None
+    text = str(value).strip().lower()
+    factor = _SUFFIXES.get(text[-1:])
+    try:
+        number = Decimal(text[:-1]) * factor if factor else Decimal(text)
+    except ArithmeticError:
+        return None
+    return number if number.is_finite() and math.isfinite(number) else None

@@ -9,10 +9,11 @@ import numpy as np
 import optax
 
 from rollbook.episodes.table import Array
+from rollbook.networks.layout import Layout, Pieces
 
 
 class Fit(NamedTuple):
-    weights: Any  # Flat.
+    weights: Any  # Flat, or in `Pieces` inside a loop.
     adam: Any
 
     @classmethod
@@ -31,12 +32,30 @@ class Adam:
     def rate(self, progress: Any) -> Any:
         return self.learning_rate * (1 - progress if self.anneal else 1)
 
-    def step(self, fit: Fit, gradient: jax.Array, progress: Any) -> Fit:
+    def step(self, fit: Fit, gradient: Any, progress: Any) -> Fit:
         if self.max_grad_norm is not None:
-            gradient *= jnp.minimum(1, self.max_grad_norm / norm(gradient))
+            share = jnp.minimum(1, self.max_grad_norm / norm(gradient))
+            gradient = jax.tree.map(lambda piece: piece * share, gradient)
         direction, adam = optax.scale_by_adam(eps=self.adam_epsilon).update(gradient, fit.adam)
-        return Fit(fit.weights - self.rate(progress) * direction, adam)
+        rate = self.rate(progress)
+        return Fit(jax.tree.map(lambda w, step: w - rate * step, fit.weights, direction), adam)
 
 
-def norm(flat: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.dot(flat, flat))
+def norm(weights: Any) -> jax.Array:
+    return jnp.sqrt(sum(jnp.vdot(piece, piece) for piece in jax.tree.leaves(weights)))
+
+
+def in_pieces(layout: Layout, flats: Any) -> Any:
+    """Each vector of a tree, such as a `Fit`, as `Pieces`."""
+    return jax.tree.map(lambda a: layout.pieces(layout.unpack(a), jnp) if a.ndim else a, flats)
+
+
+def joined(layout: Layout, tree: Any) -> Any:
+    def join(leaf: Any) -> Any:
+        if not isinstance(leaf, Pieces):
+            return leaf
+        # Fused with the slicing, a concatenation would copy one number at a time.
+        params = jax.lax.optimization_barrier(layout.unpack(leaf))  # type: ignore[no-untyped-call]
+        return layout.pack(params, jnp)
+
+    return jax.tree.map(join, tree, is_leaf=lambda node: isinstance(node, Pieces))

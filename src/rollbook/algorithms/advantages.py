@@ -1,19 +1,17 @@
 """From a rollout to the samples that on-policy losses take, and the networks that they share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from rollbook.algorithms.adam import Fit
 from rollbook.algorithms.launching import compiled
 from rollbook.algorithms.returns import generalised_advantages, running_returns, successor_values
 from rollbook.algorithms.scalars import Packed
-from rollbook.algorithms.slicing import in_slices, slice_limit
+from rollbook.algorithms.slicing import flat, in_slices, slice_limit, torso_outputs
 from rollbook.networks.critic import Critic
 from rollbook.networks.encoder import Features
 from rollbook.networks.layout import Layout, Params
@@ -71,7 +69,7 @@ class ActorCritic:
     ) -> tuple[State, Samples, Packed]:
         """Everything that stays fixed through an update, in one pass after the rollout."""
         network, valid = self.network, batch.valid.ravel()
-        limit, actor = slice_limit(network.encoder), self.actor_layout.unpack(state.actor.weights)
+        limit, actor = slice_limit(network), self.actor_layout.unpack(state.actor.weights)
         actions, masks = jax.tree.map(flat, (batch.actions, batch.action_masks))
         raw = network.encoder(batch.obs, jnp)
 
@@ -80,7 +78,7 @@ class ActorCritic:
             return network.head.log_prob_and_entropy(actor, outputs, *rows[1:], jnp)[0]
 
         features = normalised(raw, state.obs_moments, jnp)
-        x, memories = self._torso(actor, features, memory, starts)
+        x, memories = torso_outputs(network, actor, features, memory, starts)
         log_probs = in_slices(log_prob, (x, masks, actions), limit)
 
         # The log-probabilities above are those of the policy that acted. The normaliser moves now,
@@ -88,7 +86,7 @@ class ActorCritic:
         if state.obs_moments is not None:
             state = state._replace(obs_moments=state.obs_moments.updated(raw.vector, valid, jnp))
             features = normalised(raw, state.obs_moments, jnp)
-            x, memories = self._torso(actor, features, memory, starts)
+            x, memories = torso_outputs(network, actor, features, memory, starts)
         critic = actor if state.critic is None else self.critic.layout.unpack(state.critic.weights)
 
         def value(features: Features) -> Any:
@@ -99,7 +97,7 @@ class ActorCritic:
             if not self.shared:
                 return value(features)
             never = jnp.zeros((1, batch.valid.shape[1]), bool)
-            return value(Features(self._torso(actor, features, row[1], never)[0], ()))
+            return value(Features(torso_outputs(network, actor, features, row[1], never)[0], ()))
 
         values = value(Features(x, ()) if self.shared else features).reshape(batch.valid.shape)
         next_values = successor_values(next_value, (batch.next_obs, memories), values, batch)
@@ -117,17 +115,6 @@ class ActorCritic:
         known = features, actions, masks, batch.rewards.ravel(), log_probs, advantages, targets
         return state._replace(actor=None, critic=None), Samples(*known), explained  # type: ignore[arg-type]
 
-    def _torso(self, params: Params, features: Features, memory: Any, starts: Any) -> Any:
-        """The torso's outputs for flat [time, env] rows, and any memory after each."""
-        torso = self.network.torso
-        embed: Callable[[Any], Any] = lambda rows: torso.embed(params, rows, jnp)  # noqa: E731
-        limit = slice_limit(self.network.encoder)
-        x = in_slices(embed, features, limit) if torso.shapes else embed(features)
-        if torso.lstm is None:
-            return x, None
-        x, memories = torso.lstm.unroll(params, x.reshape(*starts.shape, -1), memory, starts)
-        return flat(x), memories
-
     def _scaled_rewards(self, state: State, batch: Transitions) -> tuple[State, Any]:
         if state.return_moments is None:
             return state, batch.rewards
@@ -140,8 +127,3 @@ class ActorCritic:
         # Sums that hardly vary must not make the rewards huge. Clipping would erase their order.
         spread = moments._replace(var=jnp.maximum(moments.var, (moments.mean / 10) ** 2))
         return state, batch.rewards * scale(spread)
-
-
-def flat(array: Any) -> Any:
-    """The first two axes as one."""
-    return array.reshape(np.prod(array.shape[:2]), *array.shape[2:])

@@ -23,8 +23,8 @@ def projected(probs: Any, returns: Any, support: Any) -> Any:
     Equation 7.
     """
     places = (jnp.clip(returns, support[0], support[-1]) - support[0]) / (support[1] - support[0])
-    shares = jnp.maximum(1 - jnp.abs(places[:, None] - jnp.arange(len(support))[:, None]), 0)
-    return (shares * probs[:, None]).sum(axis=0)
+    shares = jnp.maximum(1 - jnp.abs(places.T[:, None] - jnp.arange(len(support))[:, None]), 0)
+    return jnp.einsum("bji,bi->jb", shares, probs.T)
 
 
 @dataclass(frozen=True)

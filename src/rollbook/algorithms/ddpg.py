@@ -38,6 +38,10 @@ class DDPG:
     policy_delay: int
     draws = 0
 
+    @property
+    def layouts(self) -> Any:
+        return Nets._make([self.network.layout, self.critic.layout, None])
+
     def init(self, rng: np.random.Generator) -> Nets:
         actor, critic = self.network.init(rng), self.critic.init(rng, output_gain=0.01)
         return Nets(Followed.of(actor), Followed.of(critic), np.float32(0))

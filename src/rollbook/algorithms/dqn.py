@@ -12,7 +12,7 @@ from rollbook.algorithms.off_policy import OffPolicy
 from rollbook.algorithms.updates import Followed, Sample, Update
 from rollbook.networks.choices import Greedy, chosen
 from rollbook.networks.heads import head_of
-from rollbook.networks.layout import Params
+from rollbook.networks.layout import Layout, Params
 from rollbook.networks.policy import PolicyNetwork
 from rollbook.settings import Settings
 
@@ -22,6 +22,10 @@ class DQN:
     network: PolicyNetwork
     double: bool
     draws = 0
+
+    @property
+    def layouts(self) -> Layout:
+        return self.network.layout
 
     def init(self, rng: np.random.Generator) -> Followed:
         return Followed.of(self.network.init(rng))

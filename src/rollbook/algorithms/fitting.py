@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rollbook.algorithms.adam import Adam, Fit, norm
+from rollbook.algorithms.adam import Adam, Fit, in_pieces, joined, norm
 from rollbook.algorithms.slicing import PADDING, rows_of, summed
 from rollbook.episodes.table import Array
 from rollbook.networks.layout import Layout, Params
@@ -56,33 +56,32 @@ class Objective:
         losses, statistics = self.loss(params, rows)
         return (losses * real).sum(), {name: each * real for name, each in statistics.items()}
 
-    def gradient(self, weights: jax.Array, indices: jax.Array) -> tuple[jax.Array, Statistics]:
+    def gradient(self, weights: Any, indices: jax.Array) -> tuple[Any, Statistics]:
         """Of the summed loss. Statistics are left as one partial sum per row of a slice."""
 
         def one(indices: jax.Array) -> tuple[Any, Statistics]:
             params = self.layout.unpack(weights)
             grads, statistics = jax.grad(self.of_slice, has_aux=True)(params, indices)
-            return self.layout.pack(grads, jnp), statistics
+            return self.layout.pack_like(weights, grads, jnp), statistics
 
-        sums: tuple[jax.Array, Statistics] = summed(one, indices, self.slice_limit)
+        sums: tuple[Any, Statistics] = summed(one, indices, self.slice_limit)
         return sums
 
     def fit(self, adam: Adam, start: Fit, progress: Any) -> tuple[Fit, Statistics]:
         """Returns the statistics' means over all samples seen, and the largest `grad_norm`."""
-        order, gradient = self.order, jax.jit(self.gradient)
+        order, gradient, start = self.order, jax.jit(self.gradient), in_pieces(self.layout, start)
 
         def step(number: jax.Array, carry: tuple[Fit, Statistics, jax.Array]) -> Any:
             fit, totals, largest = carry
-            flat, statistics = gradient(fit.weights, order.indices[number])
+            sums, statistics = gradient(fit.weights, order.indices[number])
             # Over the full size, so that the samples of a short last minibatch weigh no more.
-            flat /= order.indices.shape[1]
+            mean = jax.tree.map(lambda piece: piece / order.indices.shape[1], sums)
             totals = jax.tree.map(jnp.add, totals, statistics)
-            return adam.step(fit, flat, progress), totals, jnp.maximum(largest, norm(flat))
+            return adam.step(fit, mean, progress), totals, jnp.maximum(largest, norm(mean))
 
         _, shapes = jax.eval_shape(gradient, start.weights, order.indices[0])
         first = start, jax.tree.map(jnp.zeros_like, shapes), jnp.float32(0)
         fit, totals, largest = jax.lax.fori_loop(0, order.steps, step, first)
         seen = jnp.maximum((order.indices != PADDING).sum(), 1)
-        return fit, {name: sums.sum() / seen for name, sums in totals.items()} | {
-            "grad_norm": largest
-        }
+        means = {name: sums.sum() / seen for name, sums in totals.items()}
+        return joined(self.layout, fit), means | {"grad_norm": largest}

@@ -4,6 +4,7 @@ An iteration collects its steps with one policy, then runs every update that the
 compiled loop.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rollbook.algorithms.adam import Adam
+from rollbook.algorithms.adam import Adam, in_pieces, joined
 from rollbook.algorithms.launching import compiled
 from rollbook.algorithms.learner import Scalars, configured
 from rollbook.algorithms.returns import running_returns
 from rollbook.algorithms.scalars import Packed
 from rollbook.algorithms.updates import Rule, Sample, Update
 from rollbook.errors import InputError
+from rollbook.networks.layout import Layout
 from rollbook.networks.normaliser import Moments
 from rollbook.networks.policy import Policy, PolicyParams, normalised
 from rollbook.replay.buffer import Draws, Replay, gathered
@@ -54,13 +56,12 @@ class Programs:
     target_every: int
 
     @compiled
-    def observe(self, scales: Scales, batch: Transitions) -> tuple[Scales, jax.Array]:
-        """The scales with this batch taken in, and whether its observations are finite."""
+    def observe(self, scales: Scales, batch: Transitions) -> Scales:
+        """The scales, with this batch taken in."""
         moments, largest, running = scales
-        encoder, valid = self.rule.network.encoder, batch.valid.ravel()
-        features = encoder(batch.obs, jnp)
         if moments is not None:
-            moments = moments.updated(features.vector, valid, jnp)
+            features = self.rule.network.encoder(batch.obs, jnp)
+            moments = moments.updated(features.vector, batch.valid.ravel(), jnp)
         if largest is not None:
             # Values look past a time limit, so these sums run on through it too.
             returns, running = running_returns(
@@ -68,9 +69,7 @@ class Programs:
             )
             sizes = jnp.abs(jnp.stack([returns, jnp.where(batch.valid, batch.rewards, 0)]))
             largest = jnp.maximum(largest, sizes.max())
-        seen = jax.tree.leaves((features, encoder(batch.next_obs, jnp)))
-        finite = [jnp.isfinite(x).reshape(len(x), -1).all(axis=1) | ~valid for x in seen]
-        return Scales(moments, largest, running), jnp.array(finite).all()
+        return Scales(moments, largest, running)
 
     @compiled
     def learn(
@@ -99,9 +98,18 @@ class Programs:
             nets, report = step(carry[0], number)
             return nets, jax.tree.map(jnp.add, carry[1], report)
 
+        nets = self._each_network(in_pieces, nets)
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, nets, jnp.int32(0))[1])
-        learned: tuple[Any, Packed] = jax.lax.fori_loop(0, count, add_step, (nets, zeros))
-        return learned
+        nets, sums = jax.lax.fori_loop(0, count, add_step, (nets, zeros))
+        return self._each_network(joined, nets), sums
+
+    def _each_network(self, change: Callable[[Layout, Any], Any], nets: Any) -> Any:
+        return jax.tree.map(
+            lambda layout, net: change(layout, net) if layout else net,
+            getattr(self.rule, "layouts", None),
+            nets,
+            is_leaf=lambda node: node is None,
+        )
 
 
 class OffPolicy:
@@ -133,14 +141,17 @@ class OffPolicy:
         return State(self.rule.init(rng), scales, np.int64(0), np.int64(0), np.float64(0))
 
     def policy(self, state: State) -> Policy:
-        settings = self.settings
-        explore = max(0.0, 1 - state.steps / max(1, settings.explore_share * settings.steps))
-        if state.steps < settings.learning_starts:
-            explore = 1.0
-        elif not settings.explore_share:
-            explore = 0.0
+        explore = self._explore(state)
         params = PolicyParams(self.rule.policy_weights(state.nets), state.scales.obs_moments)
         return Policy(self.rule.network, params, False, explore=explore, has_jax=True)
+
+    def _explore(self, state: State) -> float:
+        """The share of uniformly random actions that the schedule asks for."""
+        settings = self.settings
+        if state.steps < settings.learning_starts:
+            return 1.0
+        falling = settings.explore_share * settings.steps
+        return max(0.0, 1 - int(state.steps) / max(1, falling)) if falling else 0.0
 
     def with_weights(self, state: State, other: State) -> State:
         scales = other.scales._replace(running_returns=state.scales.running_returns)
@@ -154,20 +165,21 @@ class OffPolicy:
         progress: float,
         extras: Any = None,
     ) -> tuple[State, Scalars]:
-        explore = {"charts/random_actions": self.policy(state).random_share}
-        state, finite = self.remember(state, batch, extras)
+        explore = {"charts/random_actions": self.rule.network.random_share(self._explore(state))}
+        state, faults = self.remember(state, batch, extras)
         added = int(np.count_nonzero(batch.transitions.valid))
         counted = min(added, max(0, state.steps + added - self.settings.learning_starts))
         count, owed = divmod(state.owed + counted / self.settings.train_every + 1e-9, 1)
         state = state._replace(steps=state.steps + added, owed=owed)
         state, losses = self.learn(state, int(count), rng, progress)
-        return state, lambda: finite() | losses() | explore
+        return state, lambda: faults() | losses() | explore
 
     def remember(self, state: State, batch: Batch, extras: Any = None) -> tuple[State, Scalars]:
-        """`extras` are more [time, env] arrays to keep with the transitions."""
-        scales, finite = self.programs.observe(state.scales, batch.transitions)
-        self.replay.add(batch, extras)
-        return state._replace(scales=scales), lambda: {} if finite else {"an observation": np.nan}
+        """`extras` are more [time, env] arrays to keep. The scalars name what is not finite."""
+        if self.settings.normalise_obs or self.settings.normalise_reward:
+            state = state._replace(scales=self.programs.observe(state.scales, batch.transitions))
+        finite = self.replay.add(batch, extras)
+        return state, lambda: {} if finite else {"an observation": np.nan}
 
     def learn(
         self, state: State, count: int, rng: np.random.Generator, progress: float

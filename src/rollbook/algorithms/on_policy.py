@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollbook.algorithms.adam import Adam, Fit
-from rollbook.algorithms.advantages import ActorCritic, Samples, State, flat
+from rollbook.algorithms.advantages import ActorCritic, Samples, State
 from rollbook.algorithms.fitting import Objective, Schedule, Statistics, schedule
 from rollbook.algorithms.launching import compiled, side_by_side
 from rollbook.algorithms.learner import Scalars, configured
 from rollbook.algorithms.scalars import Packed
-from rollbook.algorithms.slicing import slice_limit
+from rollbook.algorithms.slicing import flat, slice_limit
 from rollbook.networks.encoder import Features
 from rollbook.networks.heads import head_for
 from rollbook.networks.layout import Params
@@ -134,7 +134,7 @@ class OnPolicy:
         return fit, Packed.of(statistics)
 
     def actor_objective(self, data: Samples | Sequences, order: Schedule) -> Objective:
-        layout, limit = self.nets.actor_layout, slice_limit(self.nets.network.encoder)
+        layout, limit = self.nets.actor_layout, slice_limit(self.nets.network)
         if isinstance(data, Samples):
             return Objective(self._sample_loss, layout, data, order, limit)
         # Cutting a minibatch into slices would run the LSTM's loop once for each.
@@ -147,7 +147,7 @@ class OnPolicy:
             losses = value_loss(self.nets.value(params, samples.features), samples)
             return losses, {"value_loss": losses}
 
-        limit = slice_limit(self.nets.network.encoder)
+        limit = slice_limit(self.nets.network)
         objective = Objective(loss, self.nets.critic.layout, samples, order, limit)
         fit, statistics = objective.fit(self.adam, fit, progress)
         statistics["value_grad_norm"] = statistics.pop("grad_norm")

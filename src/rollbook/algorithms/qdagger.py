@@ -14,12 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollbook.algorithms import off_policy
-from rollbook.algorithms.advantages import flat
 from rollbook.algorithms.dqn import DQN, network_for
 from rollbook.algorithms.fitting import Statistics
 from rollbook.algorithms.launching import compiled
 from rollbook.algorithms.learner import Scalars, configured
-from rollbook.algorithms.slicing import in_slices, slice_limit
+from rollbook.algorithms.slicing import torso_outputs
 from rollbook.algorithms.updates import Sample
 from rollbook.errors import InputError
 from rollbook.networks.choices import Greedy
@@ -49,16 +48,10 @@ def teacher_logits(
     network: PolicyNetwork, params: PolicyParams, obs: Any, memory: Any, starts: jax.Array
 ) -> tuple[Any, Any]:
     """For [time, env] observations: the teacher's preferences, and its memory after the last."""
-    named, torso = network.unpack(params), network.torso
-    features = network.features(named, obs, jnp)
-    x = in_slices(
-        lambda rows: torso.embed(named, rows, jnp), features, slice_limit(network.encoder)
-    )
-    if torso.lstm:
-        x, memories = torso.lstm.unroll(named, x.reshape(*starts.shape, -1), memory, starts)
-        x, memory = flat(x), memories[-1]
+    named = network.unpack(params)
+    x, memories = torso_outputs(network, named, network.features(named, obs, jnp), memory, starts)
     preferences = network.head.preferences(network.body(named, x, jnp), jnp)
-    return preferences.reshape(*starts.shape, -1), memory
+    return preferences.reshape(*starts.shape, -1), None if memories is None else memories[-1]
 
 
 class State(NamedTuple):

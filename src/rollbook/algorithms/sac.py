@@ -51,6 +51,10 @@ class SAC:
         return self.network.layout
 
     @property
+    def layouts(self) -> Any:
+        return Nets._make([self.actor_layout, self.critic.layout, None, None])
+
+    @property
     def taus(self) -> Any:
         """One for each of the critic's weights, or None for the run's `tau`."""
         return None

@@ -4,26 +4,32 @@ On a CPU, a slice's activations stay in the core's cache, where a whole batch's 
 two or three times faster. Other devices slice only images, to bound their memory.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from rollbook.networks.encoder import Encoder
+from rollbook.networks.encoder import Features
+from rollbook.networks.layout import Params
+from rollbook.networks.policy import PolicyNetwork
 
 PADDING = -1
 CPU_SLICE = 512
-CPU_IMAGE_VALUES = 1 << 19
+CPU_PATCH_VALUES = 1 << 23
+PATCH_VALUES_A_PIXEL = 16  # A guess, for a user's own network.
 DEVICE_IMAGE_VALUES = 1 << 26
 
 
-def slice_limit(encoder: Encoder) -> int:
+def slice_limit(network: PolicyNetwork) -> int:
     """The most samples in a slice."""
-    values = max(1, sum(part.size for part in encoder.images))
+    values = max(1, sum(part.size for part in network.encoder.images))
     if jax.default_backend() != "cpu":
         return DEVICE_IMAGE_VALUES // values
-    return max(1, min(CPU_SLICE, CPU_IMAGE_VALUES // values))
+    patches = sum(cnn.patch_values for cnn in network.torso.cnns) or PATCH_VALUES_A_PIXEL * values
+    return max(1, min(CPU_SLICE, CPU_PATCH_VALUES // patches))
 
 
 def slice_size(count: int, limit: int) -> int:
@@ -61,3 +67,21 @@ def summed(function: Callable[[jax.Array], Any], indices: jax.Array, limit: int)
 
 def rows_of(samples: Any, indices: jax.Array) -> Any:
     return jax.tree.map(lambda array: array.at[indices].get(mode="promise_in_bounds"), samples)
+
+
+def torso_outputs(
+    network: PolicyNetwork, params: Params, features: Features, memory: Any, starts: Any
+) -> tuple[Any, Any]:
+    """For flat [time, env] rows: the torso's outputs, and any memory after each time."""
+    torso = network.torso
+    embed = partial(torso.embed, params, xp=jnp)
+    x = in_slices(embed, features, slice_limit(network)) if torso.shapes else embed(features)
+    if torso.lstm is None:
+        return x, None
+    x, memories = torso.lstm.unroll(params, x.reshape(*starts.shape, -1), memory, starts)
+    return flat(x), memories
+
+
+def flat(array: Any) -> Any:
+    """The first two axes as one."""
+    return array.reshape(math.prod(array.shape[:2]), *array.shape[2:])

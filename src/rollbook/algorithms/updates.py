@@ -64,15 +64,16 @@ class Update:
             return losses.mean(), others
 
         grads, others = jax.grad(mean, has_aux=True)(layout.unpack(fit.weights))
-        return self.adam.step(fit, jnp.asarray(layout.pack(grads, jnp)), self.progress), others
+        return self.adam.step(fit, layout.pack_like(fit.weights, grads, jnp), self.progress), others
 
     def follow(self, fit: Fit, target: Any, tau: Any = None) -> Followed:
         """Every `target_every` updates, the target moves a share `tau` of the way."""
         tau = self.tau if tau is None else tau
-        return Followed(
-            fit,
-            self.every(self.target_every, lambda: (1 - tau) * target + tau * fit.weights, target),
-        )
+
+        def moved() -> Any:
+            return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, fit.weights)
+
+        return Followed(fit, self.every(self.target_every, moved, target))
 
     def every(self, period: int, change: Callable[[], Carried], unchanged: Carried) -> Carried:
         if period == 1:
@@ -82,7 +83,11 @@ class Update:
 
 
 class Rule(Protocol):
-    """An off-policy algorithm. It must be hashable, as a frozen dataclass is."""
+    """An off-policy algorithm. It must be hashable, as a frozen dataclass is.
+
+    It may have `layouts`: a tree like `nets`, with a `Layout` in place of each network and None
+    elsewhere. `step` then gets their weights in `Pieces`, which is quicker if they are wide.
+    """
 
     @property
     def network(self) -> PolicyNetwork: ...

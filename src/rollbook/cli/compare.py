@@ -5,7 +5,7 @@ from typing import Any
 
 from rollbook.cli.output import print_json
 from rollbook.errors import InputError
-from rollbook.text import printable
+from rollbook.text import parse_number, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.analysis.comparison import compare
-    from rollbook.training.configure import parse_number
 
     until = arguments.until
     if (number := parse_number(until)) is not None:

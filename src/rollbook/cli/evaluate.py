@@ -1,14 +1,12 @@
 """Score a run's policy. The run folder is only read."""
 
 import argparse
-import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
-from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.output import print_json, print_rows, stdout_kept_for
 from rollbook.cli.show import column_rows
 from rollbook.errors import InputError
 from rollbook.settings import ENV_SETTINGS, STEP_CAP
@@ -44,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = vars(recipe) | checked_settings(stored, given_settings(arguments))
     options["env_kwargs"] = {**recipe.env_kwargs, **options["env_kwargs"]}
     evaluate = _evaluation(arguments)
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with stdout_kept_for(arguments.json):
         episodes = evaluate(
             checkpoint.trusted_policy(),
             episodes=arguments.episodes,

@@ -1,10 +1,8 @@
 """Write a run's policy as an ONNX file, checked with onnxruntime."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 
-from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.output import print_json, print_rows, stdout_kept_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     name = arguments.checkpoint
     checkpoint = checkpoints.load(arguments.path, name)
     out = arguments.out or default_path(arguments.path, name)
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with stdout_kept_for(arguments.json):
         policy = checkpoint.trusted_policy()
         made = export(policy, out, action_mask=arguments.action_mask)
     name, step = checkpoint.path.stem, checkpoint.about["step"]

@@ -1,12 +1,19 @@
 """Printing a command's result."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any
 
 from rollbook.text import printable
 
 STEPS_UNKNOWN = "unknown, so episodes are counted in their place"
+
+
+def stdout_kept_for(as_json: bool) -> AbstractContextManager[Any]:
+    """Whatever an env or a progress line prints must not spoil the JSON."""
+    return redirect_stdout(sys.stderr if as_json else sys.stdout)
 
 
 def print_json(result: Mapping[str, Any]) -> None:

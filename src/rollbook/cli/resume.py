@@ -1,10 +1,9 @@
 """Go on with a run from its last checkpoint, or extend a finished one."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 
 from rollbook.cli.flags import add_settings, given_settings
+from rollbook.cli.output import stdout_kept_for
 from rollbook.cli.train import report
 from rollbook.settings import PER_ATTEMPT
 
@@ -18,6 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.training.train import resume
 
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with stdout_kept_for(arguments.json):
         result = resume(arguments.path, **given_settings(arguments))
     report(result, arguments.json)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rollbook.cli.output import STEPS_UNKNOWN, print_json, print_notes, print_rows
 from rollbook.errors import InputError
 from rollbook.settings import Settings
+from rollbook.text import parse_number
 
 if TYPE_CHECKING:
     from rollbook.episodes.books import Books
@@ -183,8 +184,6 @@ def _window(
             raise InputError(f"the run has iterations 0 to {iterations}, not {arguments.iteration}")
         return f"iteration {arguments.iteration:,}", episodes.iteration(arguments.iteration)
     if arguments.steps is not None:
-        from rollbook.training.configure import parse_number
-
         first, colon, last = arguments.steps.partition(":")
         start, stop = parse_number(first or 0), parse_number(last or 2**63 - 1)
         if not colon or start is None or stop is None or not 0 <= start <= stop < 2**63:

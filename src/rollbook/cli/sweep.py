@@ -1,14 +1,12 @@
 """Train algorithms × envs × settings × seeds. Run again, it does what is left."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 from rollbook.cli.flags import add_settings, given_settings, literal
-from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.output import print_json, print_rows, stdout_kept_for
 from rollbook.errors import InputError
-from rollbook.settings import FIELDS
+from rollbook.settings import FIELDS, setting_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             print_rows({str(number): job.path.name for number, job in enumerate(planned)})
         return 0
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with stdout_kept_for(arguments.json):
         outcomes = sweep(arguments.file, jobs=arguments.jobs, index=arguments.index, **keywords)
     statuses = [outcome.status for outcome in outcomes]
     if arguments.json:
@@ -62,4 +60,4 @@ def _varied(item: str) -> tuple[str, list[Any]]:
     if not equals:
         raise InputError(f"--vary takes SETTING=VALUE,VALUE, not {item!r}")
     listed = literal(f"[{values}]")
-    return name.lower().replace("-", "_"), listed if isinstance(listed, list) else values.split(",")
+    return setting_name(name), listed if isinstance(listed, list) else values.split(",")

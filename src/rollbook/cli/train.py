@@ -1,12 +1,10 @@
 """Train an agent, and record every episode in a run folder."""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
-from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.output import print_json, print_rows, stdout_kept_for
 from rollbook.settings import ALGORITHMS
 
 
@@ -23,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.training.train import train
 
-    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+    with stdout_kept_for(arguments.json):
         result = train(
             arguments.algorithm, arguments.env, config=arguments.config, **given_settings(arguments)
         )

@@ -25,8 +25,10 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
     arguments = {key: value for key, value in recipe.env_kwargs.items() if key not in fields}
     try:
         env, params = gymnax.make(name, **arguments)
-    except TypeError:
-        raise unknown(f"argument of {recipe.env}:", next(iter(arguments)), fields) from None
+    except TypeError as error:
+        if not (blamed := [key for key in arguments if repr(key) in str(error)]):
+            raise
+        raise unknown(f"argument of {recipe.env}:", blamed[0], fields) from None
     if limit := recipe.limit(changes.get("max_steps_in_episode")):
         changes["max_steps_in_episode"] = limit
     return from_env((env, params.replace(**changes)), recipe, num_envs)
@@ -61,18 +63,18 @@ class _Tap:
 
 class GymnaxDynamics(Dynamics):
     def __init__(self, env: Any, params: Any):
-        self._env, self._params = env, params
+        self.env, self.params = env, params
         self.observation_space = _space(env.observation_space(params))
         self.action_space = _space(env.action_space(params))
         # `step_env` spares the reset that `step` computes every time, but it bypasses wrappers.
         self._bare = isinstance(env, Environment) and type(env).step is Environment.step
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
-        obs, state = self._env.reset(key, self._params)
+        obs, state = self.env.reset(key, self.params)
         return state, obs
 
     def step(self, key: jax.Array, state: Any, action: Any) -> Moved:
-        env, params = self._env, self._params
+        env, params = self.env, self.params
         if not self._bare:
             result = env.step(key, state, action, params)
             if len(result) != 6:

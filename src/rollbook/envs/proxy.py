@@ -80,3 +80,7 @@ def set_aside(proxy: Tracked) -> Any:
 def proxies_in(env: Any) -> list[Tracked]:
     """The tracking proxies among the layers of an env and of its sub-envs in this process."""
     return list(filter(is_tracked, walk_with_sub_envs(env)))
+
+
+def trackers_in(env: Any) -> list[Tracker]:
+    return [proxy._tracker for proxy in proxies_in(env)]

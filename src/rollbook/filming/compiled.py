@@ -31,8 +31,8 @@ class InspectedEnvs(SteppedEnvs):
 
             return MujocoScene(self.state_of, model, 1 / (float(env.dt) * repeat))
         gymnax: Any = dynamics
-        if fps := namesake_fps(f"gymnax/{gymnax._env.name}"):
-            return GymnaxScene(self, gymnax._env.name, gymnax._params, fps / repeat)
+        if fps := namesake_fps(f"gymnax/{gymnax.env.name}"):
+            return GymnaxScene(self, gymnax.env.name, gymnax.params, fps / repeat)
         return None
 
 

@@ -76,7 +76,7 @@ class Categorical:
         return (xp.exp(before) * (before - after)).sum(axis=0)
 
     def to_env(self, actions: Any, xp: Any) -> Any:
-        return actions + self.start
+        return actions + self.start if self.start else actions
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Distributional(Greedy):
     def outputs(self) -> int:
         return self.size * self.atoms
 
-    @property
+    @cached_property
     def support(self) -> Array:
         return np.linspace(self.v_min, self.v_max, self.atoms, dtype=np.float32)
 
@@ -112,8 +112,13 @@ class Distributional(Greedy):
 
     def preferences(self, outputs: Any, xp: Any) -> Any:
         logits = self.logits(outputs)
-        weights = xp.exp(logits - logits.max(axis=0))
-        return ((weights * self.support[:, None, None]).sum(axis=0) / weights.sum(axis=0)).T
+        weights = xp.exp(logits - logits.max(axis=0)).reshape(self.atoms, -1)
+        totals, masses = xp.dot(self._support_and_ones, weights)
+        return (totals / masses).reshape(self.size, -1).T
+
+    @cached_property
+    def _support_and_ones(self) -> Array:
+        return np.stack([self.support, np.ones_like(self.support)])
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,12 @@ def decoder(net: Layers, latent: Any, planes: tuple[int, int, int]) -> Any:
 KINDS = {kind.__name__: kind for kind in (nature, impala, small, autoencoder)}
 
 
+class _Measures(NamedTuple):
+    shapes: Shapes
+    size: int
+    patch_values: int
+
+
 @dataclass(frozen=True)
 class CNN:
     kind: str
@@ -65,23 +71,29 @@ class CNN:
 
     @property
     def shapes(self) -> Shapes:
-        return self._measured[0]
+        return self._measures.shapes
 
     @property
     def size(self) -> int:
-        return self._measured[1]
+        return self._measures.size
+
+    @property
+    def patch_values(self) -> int:
+        """For one image. This is most of the memory that it works in."""
+        return self._measures.patch_values
 
     def init(self, rng: np.random.Generator) -> Params:
-        return self._built(partial(orthogonal, rng))[0]
+        return self._built(partial(orthogonal, rng))[0].params
 
     def __call__(self, params: Params, image: Any, xp: Any) -> Any:
         return KINDS[self.kind](Layers(self.name, params, xp), pixels(image, self.scale, xp))
 
     @cached_property
-    def _measured(self) -> tuple[Shapes, int]:
-        params, outputs = self._built(np.zeros)
-        return {name: array.shape for name, array in params.items()}, outputs.shape[1]
+    def _measures(self) -> _Measures:
+        net, outputs = self._built(np.zeros)
+        shapes = {name: array.shape for name, array in net.params.items()}
+        return _Measures(shapes, outputs.shape[1], net.patch_values)
 
-    def _built(self, draw: Draw) -> tuple[Params, Any]:
+    def _built(self, draw: Draw) -> tuple[Layers, Any]:
         net = Layers(self.name, {}, np, draw)
-        return net.params, KINDS[self.kind](net, pixels(np.zeros((1, *self.planes)), 1, np))
+        return net, KINDS[self.kind](net, pixels(np.zeros((1, *self.planes)), 1, np))

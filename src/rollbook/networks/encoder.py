@@ -101,9 +101,17 @@ class Encoder:
         """Whether any feature has a scale that is worth normalising."""
         return any(not (part.choices or part.channels) and part.scale == 1 for part in self.parts)
 
+    @cached_property
+    def _plain_size(self) -> int:
+        """The size of an observation that is already its own features, or else 0."""
+        first = self.parts[0]
+        return (
+            0 if first.path or first.choices or first.channels or first.scale != 1 else first.size
+        )
+
     def __call__(self, obs: Any, xp: Any) -> Features:
-        if len(self.parts) == 1 and not self.images:  # The usual case, and the one to keep quick.
-            return Features(self.parts[0].features(self.parts[0].rows(obs, xp), xp), ())
+        if size := self._plain_size:  # The usual case, and the one to keep quick.
+            return Features(xp.asarray(obs, xp.float32).reshape(-1, size), ())
         return self.join(self.split(obs, xp), xp)
 
     def split(self, obs: Any, xp: Any) -> tuple[Any, ...]:

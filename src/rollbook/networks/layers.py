@@ -10,6 +10,7 @@ import numpy as np
 
 from rollbook.errors import InputError
 from rollbook.networks.layout import Params
+from rollbook.networks.products import product_in, tuned_for_cpu
 
 Draw = Callable[[tuple[int, int]], Any]
 
@@ -23,6 +24,7 @@ class Layers:
     def __init__(self, name: str, params: Params, xp: Any, draw: Draw | None = None):
         self.params, self.xp = params, xp
         self._name, self._draw, self._numbers = name, draw, itertools.count()
+        self.patch_values = 0  # In all the windows that its convolutions have looked through.
 
     def conv(
         self, x: Any, filters: int, size: int, stride: int = 1, pad: int = 0, gain: float = 2**0.5
@@ -31,12 +33,16 @@ class Layers:
         if min(x.shape[1:3]) < size:
             raise InputError("the image is too small for this network; choose network=small")
         weight, bias = self._take("conv", (size, size, x.shape[3], filters), gain)
-        return _convolution(self.xp)(x, weight, stride, self.xp) + bias
+        by_patches = self.xp is np or tuned_for_cpu(self.xp)
+        convolve = convolve_by_patches if by_patches else convolve_natively
+        y = convolve(x, weight, stride, self.xp)
+        self.patch_values += math.prod((*y.shape[1:3], *weight.shape[:3]))
+        return y + bias
 
     def dense(self, x: Any, width: int, gain: float = 2**0.5) -> Any:
         x = x.reshape(len(x), -1)
         weight, bias = self._take("dense", (x.shape[1], width), gain)
-        return x @ weight + bias
+        return product_in(self.xp)(x, weight) + bias
 
     def layer_norm(self, x: Any) -> Any:
         """Ba et al. 2016. The gain is kept as its distance from 1."""
@@ -61,15 +67,6 @@ class Layers:
         return self.params[f"{name}.weight"], self.params[f"{name}.bias"]
 
 
-def _convolution(xp: Any) -> Callable[[Any, Any, int, Any], Any]:
-    if xp is np:
-        return convolve_by_patches
-    import jax
-
-    native = hasattr(xp, "native_layers") or jax.default_backend() != "cpu"  # An export asks so.
-    return convolve_natively if native else convolve_by_patches
-
-
 def convolve_by_patches(x: Any, weight: Any, stride: int, xp: Any) -> Any:
     """One matrix product. In a loop on a CPU, XLA's own gradient of this is 15 times slower."""
     size, _, _, filters = weight.shape
@@ -78,7 +75,7 @@ def convolve_by_patches(x: Any, weight: Any, stride: int, xp: Any) -> Any:
         weight = _space_to_depth(weight.transpose(3, 0, 1, 2), stride).transpose(1, 2, 3, 0)
         stride = 1
     patches = xp.concatenate(_windows(x, size, stride), axis=3)
-    products = patches.reshape(-1, patches.shape[3]) @ weight.reshape(-1, filters)
+    products = product_in(xp)(patches.reshape(-1, patches.shape[3]), weight.reshape(-1, filters))
     return products.reshape(*patches.shape[:3], filters)
 
 

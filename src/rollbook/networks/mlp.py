@@ -10,6 +10,9 @@ import numpy as np
 
 from rollbook.episodes.table import Array
 from rollbook.networks.layout import Params, Shapes
+from rollbook.networks.products import product_in
+
+ZERO = np.zeros((), np.float32)  # NumPy takes this quicker than a Python number.
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,19 @@ class MLP:
 
     def __call__(self, params: Params, x: Any, xp: Any) -> Any:
         """[batch, inputs] to [batch, outputs]."""
-        # With the batch as the last axis, XLA's quick CPU kernels also serve the weight gradients.
-        x = x.T
-        *hidden, (last_weight, last_bias) = self._names
-        for weight, bias in hidden:
-            x = xp.dot(params[weight], x) + params[bias]
-            x = xp.tanh(x) if self.activation == "tanh" else relu(x)
-        return (xp.dot(params[last_weight], x) + params[last_bias]).T
+        product, last = product_in(xp, transposed=True), self._names[-1]
+        activation = xp.tanh if self.activation == "tanh" else relu
+        for names in self._names:
+            x = product(x, params[names[0]].T)
+            x += params[names[1]].T
+            if names is not last:
+                x = activation(x)
+        return x
 
 
 def relu(x: Any) -> Any:
-    return x * (x > 0)
+    # JAX's gradient of a maximum costs more than that of this product.
+    return np.maximum(x, ZERO) if type(x) is np.ndarray else x * (x > 0)
 
 
 def orthogonal(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

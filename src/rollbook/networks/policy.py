@@ -98,6 +98,10 @@ class PolicyNetwork:
     def to_env(self, actions: Any, xp: Any) -> Any:
         return self.head.to_env(actions, xp)
 
+    def random_share(self, explore: float) -> float:
+        """The share of sampled actions that are uniformly random, if at least `explore` must be."""
+        return float(max(explore, getattr(self.head, "epsilon", 0.0)))
+
     def check_fits(self, observations: gymnasium.Space[Any], actions: gymnasium.Space[Any]) -> None:
         if not self.encoder.fits(observations):
             shapes = ", ".join(str(part.shape) for part in self.encoder.parts)
@@ -207,12 +211,6 @@ class Policy(TraceableActor):
         """Observations other than images, flattened and normalised: [batch, features]."""
         return np.asarray(self.program.features(self._on_host, obs, np).vector)
 
-    @property
-    def random_share(self) -> float:
-        """The share of its actions that are uniformly random."""
-        least = getattr(self.program.head, "epsilon", 0.0)
-        return 0.0 if self.deterministic else float(max(self.explore, least))
-
     def check_mask(self, mask: Any) -> None:
         head = self.program.head
         if mask is not None and not isinstance(head, Controls) and mask.shape[-1] != head.size:
@@ -223,7 +221,9 @@ class Policy(TraceableActor):
     def noise(self, rng: np.random.Generator, rows: int, num_envs: int) -> Any:
         if self.deterministic:
             return np.zeros((rows, num_envs, self.program.head.noise_size), np.float32)
-        return self.program.head.noise(rng, (rows, num_envs), self.random_share)
+        return self.program.head.noise(
+            rng, (rows, num_envs), self.program.random_share(self.explore)
+        )
 
     def sample(self, obs: Any, state: Any, starts: Any, mask: Any, noise: Any) -> tuple[Any, Any]:
         if type(obs) is not np.ndarray:

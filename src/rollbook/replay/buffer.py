@@ -89,12 +89,15 @@ class Replay:
         ]
         self._check_fits()
 
-    def add(self, batch: Batch, extras: Any = None) -> None:
-        """Keep the valid rows. Each has its own final observation, so none reaches past a reset."""
+    def add(self, batch: Batch, extras: Any = None) -> Any:
+        """Keep the valid rows. Each has its own final observation, so none reaches past a reset.
+
+        Returns whether their observations are finite. Reading that waits for the device.
+        """
         moves, capacity = batch.transitions, self.capacity
         valid, terminated = moves.valid, np.asarray(moves.terminated)
         if self.storage is None and not valid.any():
-            return
+            return True
         if self.storage is None:
             self._prepare_for(moves, extras)
         numbers = self.added - 1 + valid.cumsum().reshape(valid.shape)
@@ -122,7 +125,10 @@ class Replay:
                 range(self.oldest, self.added), frames.oldest, key=partial(_needed, frames)
             )
         places = np.where(valid, slots, capacity).ravel(), rows
-        self.storage = _written(self._encoder, self.storage, moves, extras, *places)
+        # What the host keeps need not travel.
+        moves = moves._replace(rewards=None, terminated=None, truncated=None, valid=None)
+        self.storage, finite = _written(self._encoder, self.storage, moves, extras, *places)
+        return finite
 
     def draw(
         self, rng: np.random.Generator, shape: tuple[int, ...], n_step: int, gamma: float
@@ -225,8 +231,8 @@ def _shifts(encoder: Encoder, depths: tuple[int, ...], obs: Any, next_obs: Any) 
 @partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _written(
     encoder: Encoder, storage: Storage, moves: Transitions, extras: Any, slots: Any, rows: Any
-) -> Storage:
-    """In place. A row whose place is past the end is dropped."""
+) -> tuple[Storage, jax.Array]:
+    """In place. A row whose place is past the end is dropped, and may hold anything."""
     *sides, images = _sides(encoder, moves, extras)
     start, end = jax.tree.map(
         lambda ring, new: ring.at[slots].set(new, mode="drop"), [storage.start, storage.end], sides
@@ -235,4 +241,9 @@ def _written(
         ring.at[at.ravel()].set(image.reshape(-1, *ring.shape[1:]), mode="drop")
         for ring, at, image in zip(storage.frames, rows, images, strict=True)
     )
-    return Storage(start, end, tuple(rings))
+    dropped = slots >= len(storage.start.actions)
+    finite = [
+        jnp.isfinite(part).reshape(len(part), -1).all(axis=1) | dropped
+        for part in jax.tree.leaves(([side.obs for side in sides], images))
+    ]
+    return Storage(start, end, tuple(rings)), jnp.array(finite).all()

@@ -1,6 +1,7 @@
 """Turning what a player plays into counted episodes and labelled batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ class Collector:
         self._samples = samples
         self._follow_tracker()
         self._overplayed = False  # Whether the envs have gone on past the rows that were counted.
-        self._uncounted: tuple[Batch, Step] | None = None
+        self._uncounted: tuple[Batch, Callable[[], Step]] | None = None
         self.partial = np.zeros(tracker.num_envs, bool)
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool = False) -> None:
@@ -104,7 +105,7 @@ class Collector:
                 raise too_long(played)
             rows = min(self._player.finishing_rows, cap - played)
             trace = self._play(actor, rows, ends_left)
-            over = _ends(trace.steps)
+            over = game_over(_on_host(trace.steps))
             present = over.cumsum(axis=0) - over < ends_left
             ends_left = ends_left - (over & present).sum(axis=0)
             played += rows
@@ -116,8 +117,8 @@ class Collector:
         """Give the tracker the last batch, unless it has it already."""
         if self._uncounted is None:
             return
-        (batch, block), self._uncounted = self._uncounted, None
-        step = _on_host(block)
+        (batch, counts), self._uncounted = self._uncounted, None
+        step = counts()
         over, score = game_over(step), step.reward if step.score is None else step.score
         present = batch.labels.delivered
         self.tracker.step_block(
@@ -140,12 +141,13 @@ class Collector:
         delivered = np.ones(step.reward.shape, bool) if present is None else present
         valid = delivered if step.idle is None else delivered & ~np.asarray(step.idle)
         moves = trace.obs, trace.actions, step.reward, step.terminated, step.truncated
+        counts = cache(lambda: _on_host(step))  # Later, as it waits for any device.
         batch = Batch(
             Transitions(*moves, step.next_obs, trace.action_masks, valid, step.next_mask),
-            lambda: Labels(*self._labels(_ends(step) & valid, valid), delivered),
+            lambda: Labels(*self._labels(game_over(counts()) & valid, valid), delivered),
             trace.memory,
         )
-        self._uncounted = batch, step
+        self._uncounted = batch, counts
         return batch
 
     def _labels(self, ends: Array, valid: Array) -> tuple[Array, Array]:
@@ -163,12 +165,6 @@ class Collector:
         self._next_episode += len(rows)
         self.partial[envs] = False
         return episode[:-1], tally - 1 - origin[:-1]
-
-
-def _ends(step: Step) -> Array:
-    if step.game_over is not None:
-        return np.asarray(step.game_over)
-    return np.asarray(np.asarray(step.terminated) | np.asarray(step.truncated))
 
 
 def _on_host(step: Step) -> Step:

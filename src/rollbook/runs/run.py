@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, TypeVar, cast, get_args
 
 from rollbook.envs.normalisers import frozen_like, normalisers_in
-from rollbook.envs.proxy import proxies_in
+from rollbook.envs.proxy import trackers_in
 from rollbook.envs.tracking import tracked
 from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs, encodable
@@ -111,7 +111,7 @@ class Run:
 
     def tracks(self, env: Any) -> bool:
         """Whether this run already tracks the env, at any of its layers."""
-        return any(proxy._tracker in self._intake.trackers for proxy in proxies_in(env))
+        return any(tracker in self._intake.trackers for tracker in trackers_in(env))
 
     def tracker(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollbook.errors import InputError
 from rollbook.runs.folder import RunFolder
+from rollbook.settings import setting_name
 from rollbook.sweeps.display import Display
 from rollbook.sweeps.job import Outcome, run_job
 from rollbook.sweeps.local import cores, run_locally
@@ -26,7 +27,8 @@ def sweep(
     out, planned = planned_runs(config, keywords)
     shared = planned[0].settings
     # With `workers`, the cluster is theirs, and each run's learner stays on this machine.
-    cluster = None if shared.get("workers") else shared.get("ray_address")
+    theirs = any(job.settings.get("workers") for job in planned)
+    cluster = None if theirs else shared.get("ray_address")
     if cluster:
         planned = [job._replace(settings=job.settings | {"ray_address": None}) for job in planned]
     if index is not None:
@@ -57,7 +59,7 @@ def planned_runs(config: Any, keywords: Mapping[str, Any]) -> tuple[Path, list[J
     tables = [each.get("vary", {}) for each in (from_file, keywords)]
     if not all(isinstance(table, Mapping) for table in tables):
         raise InputError("vary must be a table of settings and their values")
-    vary = {key.lower().replace("-", "_"): each for table in tables for key, each in table.items()}
+    vary = {setting_name(key): each for table in tables for key, each in table.items()}
     # A flag wins over the file, whether that fixes the setting or varies it.
     vary = {key: each for key, each in vary.items() if key not in keywords or key in tables[1]}
     for key in {"vary", *tables[1]} - (keywords.keys() - {"vary"}):

@@ -11,15 +11,11 @@ from typing import Any
 import numpy as np
 
 from rollbook.algorithms.catalogue import Algorithm
-from rollbook.algorithms.learner import Learner, Pretraining, Scalars
-from rollbook.envs.protocol import Envs, first_seed
 from rollbook.envs.references import remembered, without_folders
 from rollbook.episodes.columns import keyed_by_name
-from rollbook.episodes.table import Array
 from rollbook.errors import InputError, RollbookError, RunExistsError
 from rollbook.networks.torso import encoder_for
 from rollbook.rollouts.collector import Collector, player_for
-from rollbook.rollouts.players import Player
 from rollbook.runs.run import Run
 from rollbook.settings import Settings
 from rollbook.sinks.choosing import chosen_sinks
@@ -28,24 +24,14 @@ from rollbook.training import checks, setup
 from rollbook.training.caching import keep_compiled_programs
 from rollbook.training.configure import configure
 from rollbook.training.loop import Callback, Loop, Position
+from rollbook.training.opening import Opening
 from rollbook.training.remembering import recipe_of, stored_config
 from rollbook.training.resuming import Resumption, Stored, UnusableError
 from rollbook.training.saver import Saver
 from rollbook.training.stopping import StopRequest
 from rollbook.training.tuned import sight_of
 
-TRAINING_STREAM = 1
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-
-
-@dataclass
-class Beginning:
-    """The learner and the envs, ready for an attempt's first step."""
-
-    state: Any
-    partial: Array | None
-    cut: Array | None = None  # Envs whose open episodes could not be brought back.
-    offline: Scalars | None = None
 
 
 @dataclass
@@ -94,11 +80,9 @@ class Attempt:
         checks.check_size(settings, envs, actor)
         if evaluator and evaluator.envs is not envs:
             checks.check_evaluation_envs(envs, evaluator.envs, actor)
-        player, rngs = player_for(envs, actor), (play_rng, learn_rng)
-        if last:
-            begun = _restored(learner, state, player, settings, last, *rngs)
-        else:
-            begun = _begun(learner, state, player, settings, envs, *rngs)
+        player = player_for(envs, actor)
+        opening = Opening(learner, player, settings, play_rng, learn_rng)
+        begun = opening.restored(state, last) if last else opening.fresh(state, envs)
 
         name = without_folders(remembered(self.env))
         if settings.progress:
@@ -150,47 +134,3 @@ class Attempt:
             raise UnusableError(str(error).partition(";")[0]) from None
         last.warn_of_faults()
         return run
-
-
-def _begun(
-    learner: Learner,
-    state: Any,
-    player: Player,
-    settings: Settings,
-    envs: Envs,
-    play_rng: np.random.Generator,
-    learn_rng: np.random.Generator,
-) -> Beginning:
-    state, offline = setup.with_first_weights(learner, state, settings, envs), None
-    if isinstance(learner, Pretraining):
-        state, offline = learner.pretrain(
-            state, setup.rehearsal(envs, settings, play_rng), learn_rng
-        )
-    seed = first_seed(settings.seed, TRAINING_STREAM)
-    partial = player.reset(learner.policy(state), seed, seed_each_episode=False)
-    return Beginning(state, partial, offline=offline)
-
-
-def _restored(
-    learner: Learner,
-    like: Any,
-    player: Player,
-    settings: Settings,
-    last: Resumption,
-    play_rng: np.random.Generator,
-    learn_rng: np.random.Generator,
-) -> Beginning:
-    data, step = last.snapshot.data, last.checkpoint.about["step"]
-    play_rng.bit_generator.state, learn_rng.bit_generator.state = (
-        data["collector"]["rng"],
-        data["rng"],
-    )
-    if (replay := getattr(learner, "replay", None)) is not None:
-        from rollbook.replay.saving import restore
-
-        restore(replay, data["replay"], last.snapshot.pieces)
-    state, seed = last.checkpoint.learner_state(like), first_seed(settings.seed, TRAINING_STREAM)
-    # Envs that must begin anew do not repeat the run's first episodes.
-    seed = first_seed(seed, step) if step else seed
-    cut, partial = player.restore(learner.policy(state), data["collector"]["player"], seed)
-    return Beginning(state, partial, cut if step else None)

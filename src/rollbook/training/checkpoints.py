@@ -19,7 +19,8 @@ from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams
 from rollbook.runs.folder import FORMAT_VERSION, PathLike, RunFolder, replacing
 from rollbook.trees import tree_map
 
-NAMES = ("latest", "previous", "best")
+RESUMABLE = "latest", "previous"
+NAMES = *RESUMABLE, "best"
 
 
 class Checkpoint(NamedTuple):
@@ -87,6 +88,8 @@ def load(source: PathLike, name: str = "latest") -> Checkpoint:
         raise unknown("checkpoint", name, NAMES)
     folder = RunFolder(source)
     path = folder.path
+    if path.is_file() and name not in ("latest", path.stem):
+        raise InputError(f"the checkpoint {name} cannot be chosen from one file, {path}")
     if not path.is_file():
         folder.read_manifest()
         path = path_of(folder, name)

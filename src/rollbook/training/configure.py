@@ -1,23 +1,19 @@
 """From presets, a TOML file and keywords or flags to checked settings. Later ones win."""
 
-import math
 import os
 from collections.abc import Mapping
-from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-import numpy as np
-
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError, unknown
-from rollbook.settings import FIELDS, Settings, applies
+from rollbook.settings import FIELDS, Settings, applies, setting_name
+from rollbook.text import parse_number
 from rollbook.training.tuned import SIGHTS, presets, tomllib
 
 MAX_CONFIG_BYTES = 1 << 20
-_SUFFIXES = {"k": 10**3, "m": 10**6, "b": 10**9}
 _FLAGS = {"true": True, "false": False}
 
 
@@ -75,7 +71,7 @@ def read_config(config: Any) -> dict[str, Any]:
         raise InputError(f"cannot read {path}: TOML files must be saved as UTF-8") from None
     except ValueError as error:
         raise InputError(f"cannot read {path} as TOML: {error}") from None
-    values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    values = {setting_name(key): value for key, value in table.items()}
     if len(values) < len(table):
         raise InputError(f"{path} gives one setting twice, under two spellings")
     return values
@@ -111,19 +107,6 @@ def _checked(name: str, value: Any) -> Any:
         return dict(value)
     wanted = {bool: "true or false", str: "text"}.get(kind, "a table of names and values")
     raise InputError(f"{name} must be {wanted}, not {value!r}")
-
-
-def parse_number(value: Any) -> Decimal | None:
-    """Takes 100000, 100_000, 1e5 and 100k alike."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float | np.number):
-        return None
-    text = str(value).strip().lower()
-    factor = _SUFFIXES.get(text[-1:])
-    try:
-        number = Decimal(text[:-1]) * factor if factor else Decimal(text)
-    except (InvalidOperation, ArithmeticError):
-        return None
-    return number if number.is_finite() and math.isfinite(number) else None
 
 
 def _number(name: str, kind: type, value: Any) -> Any:

@@ -153,7 +153,10 @@ class Loop:
         run.log(scalars)
 
         evaluation = self._evaluate() if evaluate else None
-        at.stopped = bool(evaluation and self._reached_target(evaluation.summary()))
+        target = settings.target_return
+        at.stopped = bool(
+            evaluation and target is not None and _reaches(evaluation.summary(), target)
+        )
         at.iterations += 1
         if self.callback:
             seen = run.step, run.end_iteration(), scalars, evaluation, self.policy, run, batch
@@ -171,9 +174,8 @@ class Loop:
         if settings.batch_mode == "truncate_episodes":
             rows = min(settings.rollout_steps, self._rows_left())
             return collector.collect(actor, rows, settings.rollout_steps)
-        if (
-            self.at.iterations
-        ):  # Envs that cannot be paused have run on past their last counted row.
+        # Envs that cannot be paused have run on past their last counted row.
+        if self.at.iterations:
             collector.reset(actor, int(self.rng.integers(MAX_SEED)))
         rows = settings.rollout_steps - 1
         blocks = [collector.collect(actor, rows)] if rows else []
@@ -192,20 +194,23 @@ class Loop:
         played = self.evaluator(policy, settings.eval_episodes, seed)
         self.evaluation = self.run.add_evaluation(played, action_mode(policy, None))
         at.evaluated_step, summary = self.run.step, played.summary()
-        if summary.mean is not None and not summary.invalid and summary.mean >= self._best:
-            about = {"step": at.step, "iterations": at.iterations, "evaluation": summary.to_dict()}
+        if _reaches(summary, self._best):
+            about: dict[str, Any] = {
+                "step": at.step,
+                "iterations": at.iterations,
+                "evaluation": summary.to_dict(),
+            }
             if self.saver.save_best(self.policy, self.state, about):
-                self._best = summary.mean
+                self._best = about["evaluation"]["mean"]
         return self.evaluation
-
-    def _reached_target(self, summary: Summary) -> bool:
-        target = self.settings.target_return
-        if target is None or summary.mean is None:
-            return False
-        return summary.mean >= target and not summary.invalid
 
     def _stopped(self, fault: str) -> NonFiniteError:
         return NonFiniteError(
             f"training on {self.name} stopped: {fault}; the last good checkpoint, from step "
             f"{self.at.step:,}, is in {self.run.folder.checkpoints}"
         )
+
+
+def _reaches(summary: Summary, mark: float) -> bool:
+    """A mean that leaves out invalid episodes reaches nothing."""
+    return summary.mean is not None and not summary.invalid and summary.mean >= mark

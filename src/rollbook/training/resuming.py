@@ -86,7 +86,7 @@ class Resumption(NamedTuple):
 def from_last_good(stored: Stored, attempt: Callable[[Resumption | None], Outcome]) -> Outcome:
     """Go on from the newest checkpoint that serves, or from None if the run never reached one."""
     folder, faults = stored.folder, list[InputError]()
-    for name in ("latest", "previous"):
+    for name in checkpoints.RESUMABLE:
         try:
             checkpoint = checkpoints.load(folder.path, name)
             if "snapshot" not in checkpoint.about:

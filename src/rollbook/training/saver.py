@@ -12,8 +12,8 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.networks.policy import Policy
 from rollbook.runs.folder import RunFolder, replacing
 from rollbook.training import checkpoints, snapshots
+from rollbook.training.checkpoints import RESUMABLE
 
-RESUMABLE = "latest", "previous"
 SECONDS = 60
 MAX_SHARE = 0.02  # Of a run's time. A large replay buffer is saved less often.
 

@@ -14,13 +14,14 @@ from rollbook.envs.normalisers import refuse_normalisers
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.envs.recipe import Recipe, check_arguments
 from rollbook.episodes.tracker import Tracker
-from rollbook.errors import InputError, require
+from rollbook.errors import InputError, NonFiniteError, require
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.batch import Batch
 from rollbook.rollouts.collector import Collector, player_for, refuse_team
 from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
 from rollbook.settings import Settings
 from rollbook.training import checkpoints, checks
+from rollbook.training.faults import bad_input
 
 NUM_ENVS = 8
 REHEARSAL_STREAM = 3
@@ -102,6 +103,11 @@ def rehearsal(
         if collector is None:
             collector = Collector(player_for(envs, actor), Tracker(envs.num_envs), rng)
             collector.reset(actor, first_seed(settings.seed, REHEARSAL_STREAM))
-        return collector.collect(actor, settings.rollout_steps)
+        start, batch = collector.tracker.clock.now, collector.collect(actor, settings.rollout_steps)
+        collector.count()
+        for observations in (True, False):
+            if fault := bad_input(batch, start, observations=observations):
+                raise NonFiniteError(f"before training began, {fault}")
+        return batch
 
     return play

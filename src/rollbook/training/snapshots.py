@@ -16,6 +16,7 @@ from rollbook.errors import InputError
 from rollbook.runs.folder import replacing
 
 ARRAY = "$array"
+DAMAGE = OSError, EOFError, ValueError, KeyError, NotImplementedError, zipfile.BadZipFile
 
 
 class Snapshot(NamedTuple):
@@ -44,14 +45,7 @@ def read(path: Path) -> Snapshot:
                 raise ValueError(f"{member} fails its checksum")
         members = np.load(path, allow_pickle=False)
         return Snapshot(_restored(json.loads(members["data.json"]), members), members)
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        KeyError,
-        NotImplementedError,
-        zipfile.BadZipFile,
-    ) as error:
+    except DAMAGE as error:
         raise InputError(f"{path} is damaged: {error}") from None
 
 

@@ -71,6 +71,9 @@ def train(
             folder.check_unused()
         loop = attempt(None)
     else:
+        # Its default depends on `steps`, which may grow.
+        if "learning_starts" in (config := stored.manifest["config"]):
+            given.setdefault("learning_starts", config["learning_starts"])
         # Whether the env gives images is not known until it is made.
         readings = (configure(algorithm, env, given, sight) for sight in SIGHTS)
         stored.check_same_run(*(stored_config(algorithm.name, env, r, eval_env) for r in readings))
@@ -78,7 +81,7 @@ def train(
             checkpoint = checkpoints.load(folder.path)
             step, policy = checkpoint.about["step"], checkpoint.trusted_policy(settings.network)
             return Result(folder.path, step, policy, _last_evaluation(folder.path), step)
-        given["num_envs"] = stored.manifest["config"]["num_envs"]
+        given["num_envs"] = config["num_envs"]
         loop = from_last_good(stored, attempt)
     run = loop.run
     evaluation = loop.evaluation if loop.evaluation or not stored else _last_evaluation(run.path)

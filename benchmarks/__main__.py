@@ -14,8 +14,11 @@ import sys
 from examples import loopback
 
 MARK = "measured: "
+TIMES = {"µs": 1e6, "s": 1}
 GROUPS = (
     "training",
+    "solving",
+    "commands",
     "workers",
     "counting",
     "writing",
@@ -29,7 +32,7 @@ def all_rows():
     return [row for name in GROUPS for row in importlib.import_module(f"benchmarks.{name}").ROWS]
 
 
-def measure(row, contender):
+def measure(row, contender, number):
     command = [
         f".venvs/{row.environment}/bin/python",
         "-m",
@@ -38,7 +41,7 @@ def measure(row, contender):
         "--contender",
         contender,
     ]
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Start-up is that of a first run.
+    os.environ.update(BENCHMARK_ROUND=str(number), JAX_ENABLE_COMPILATION_CACHE="false")
     # These make NumPy fall back to older kernels, for every contender alike.
     env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
     if row.starts_ray:
@@ -52,9 +55,9 @@ def measure(row, contender):
 
 def report(row, rounds):
     results = {name: [] for name in row.contenders}
-    for _ in range(rounds):
+    for number in range(rounds or row.rounds):
         for name in row.contenders:
-            results[name].append(measure(row, name))
+            results[name].append(measure(row, name, number))
     medians = {
         name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         for name, runs in results.items()
@@ -63,26 +66,28 @@ def report(row, rounds):
     def cell(name):
         figures = dict(medians[name])
         rate = figures.pop("rate")
-        text = f"{rate:,.{0 if rate >= 100 else 2}f} {row.unit}"
-        if row.unit == "µs":
-            text = f"{1e6 / rate:,.2f} µs"
+        digits = 0 if rate >= 100 else 2
+        text = f"{rate:,.{digits}f} {row.unit}"
+        if row.unit in TIMES:
+            text = f"{TIMES[row.unit] / rate:,.3f} {row.unit}" if rate else "never"
         extras = ", ".join(f"{key} {value:.2f}" for key, value in figures.items())
         return f"{text} ({extras})" if extras else text
 
-    ours, *peers = row.contenders
+    ours, *others = row.contenders
+    peers = [name for name in others if not name.startswith("Rollbook, ")]
+    cells = f"| {row.name} | {cell(ours)} | " + "; ".join(f"{name} {cell(name)}" for name in others)
     if not peers:
-        print(f"| {row.name} | {cell(ours)} | | | |", flush=True)
+        print(f"{cells} | | |", flush=True)
         return
     ratio = medians[ours]["rate"] / max(medians[name]["rate"] for name in peers)
-    others = "; ".join(f"{name} {cell(name)}" for name in peers)
     verdict = "" if row.target is None else f"{row.target}×" + " (missed)" * (ratio < row.target)
-    print(f"| {row.name} | {cell(ours)} | {others} | {ratio:.2f}× | {verdict} |", flush=True)
+    print(f"{cells} | {ratio:.2f}× | {verdict} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="rows whose names start with these")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int)
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.contender:

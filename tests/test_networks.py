@@ -13,6 +13,7 @@ from rollbook.networks.encoder import Encoder
 from rollbook.networks.heads import head_for, head_of
 from rollbook.networks.lstm import LSTM
 from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams
+from rollbook.networks.products import product_in
 
 
 def image(*shape, high=255, dtype=np.uint8):
@@ -172,3 +173,26 @@ def test_random_controls_cover_the_bounds_evenly(rng):
 def test_actions_stay_inside_float64_bounds():
     space = spaces.Box(-0.1, 0.1, (2,), np.float64)
     assert space.contains(head_for(space).to_env(np.float32([-9, 9]), np))
+
+
+@needs("jax")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("sizes", [(40, 2, 9), (40, 9, 2)])
+def test_a_layers_product_has_the_derivatives_of_a_plain_one(rng, sizes, transposed):
+    import jax
+
+    rows, inputs, outputs = sizes
+    shapes = (rows, inputs), (inputs, outputs)
+    point, direction = (tuple(np.float32(rng.normal(size=s)) for s in shapes) for _ in range(2))
+
+    def derivatives(product):
+        def loss(x, weight):
+            return jax.numpy.sin(product(x, weight)).sum()
+
+        apart = [jax.grad(loss, side)(*point) for side in (0, 1)]
+        return apart, jax.jvp(loss, point, direction), jax.jvp(jax.grad(loss, 1), point, direction)
+
+    products = product_in(jax.numpy, transposed=transposed), jax.numpy.matmul
+    both = (jax.tree.leaves(jax.jit(derivatives, static_argnums=0)(each)) for each in products)
+    for found, plain in zip(*both, strict=True):
+        np.testing.assert_allclose(found, plain, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
 """Targets and losses against numbers worked by hand. Networks here are their biases alone."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from toys import Cue, Scripted
 
 import rollbook as rb
 from rollbook.algorithms import c51, ddpg, dqn, qdagger, sac, sac_ae, td3
-from rollbook.algorithms.adam import Adam, Fit
-from rollbook.algorithms.updates import Followed, Sample, Update
+from rollbook.algorithms.adam import Adam, Fit, in_pieces, joined
+from rollbook.algorithms.updates import Followed, Sample, Update, each_network
 from rollbook.networks.encoder import Features
 
 QUIET = {"progress": False, "eval_episodes": 0}
@@ -189,3 +190,29 @@ def test_a_nan_observation_is_named_before_any_update_meets_it():
 
     with pytest.raises(rb.NonFiniteError, match="env 0 gave the observation nan at step 2"):
         rb.train("dqn", Blind, num_envs=1, steps=100, **QUIET)
+
+
+def test_a_nan_in_the_teachers_play_is_named():
+    class Spoilt(Cue):
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return obs * np.nan, *rest
+
+    teacher = rb.train("dqn", Cue, steps=8, **QUIET).path
+    with pytest.raises(rb.NonFiniteError, match="before training began, env 0 gave the obs"):
+        rb.train("qdagger", Spoilt, teacher=teacher, steps=8, **QUIET)
+
+
+@pytest.mark.parametrize("module", [dqn, td3, sac])
+def test_a_step_on_weights_in_pieces_equals_one_on_flat_weights(module):
+    discrete = module is dqn
+    rule = rule_of(module, spaces.Discrete(3) if discrete else BOX, hidden=(128, 128))
+    nets, seen = rule.init(np.random.default_rng(0)), Features(jnp.ones((1, 1)), ())
+    given = sample(1 if discrete else [0.5], noise=np.full((2, 1, 1), 0.3, np.float32))
+    given = given._replace(features=seen, next_features=seen)
+    clipping = Update(jnp.int32(0), 0.0, Adam(0.1, False, 1e-3, 0.1), 0.25, 1)
+    step = jax.jit(lambda nets: rule.step(nets, given, clipping)[0])
+    pieces = each_network(in_pieces, rule, nets)
+    assert len(jax.tree.leaves(pieces)) > len(jax.tree.leaves(nets))
+    found = each_network(joined, rule, step(pieces))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), found, step(nets))

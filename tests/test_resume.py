@@ -321,3 +321,13 @@ def test_a_full_disk_costs_checkpoints_but_not_the_run():
 
 def test_kill_9_at_random_moments(tmp_path):
     survive(tmp_path, kills=2)
+
+
+def test_a_run_whose_shortness_brought_learning_forward_can_be_extended():
+    options = {"out": "run", "resume": "auto", "progress": False, "eval_episodes": 0}
+    rb.train("dqn", "CartPole-v1", steps=256, **options)
+    result = rb.train("dqn", "CartPole-v1", steps=512, **options)
+    assert (result.resumed_at, result.steps) == (256, 512)
+    assert result.run.manifest["config"]["learning_starts"] == 128
+    with pytest.raises(rb.InputError, match="best cannot be chosen from one file"):
+        rb.load_policy("run/checkpoints/latest.safetensors", "best")

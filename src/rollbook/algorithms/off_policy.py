@@ -4,7 +4,6 @@ An iteration collects its steps with one policy, then runs every update that the
 compiled loop.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,9 +17,8 @@ from rollbook.algorithms.launching import compiled
 from rollbook.algorithms.learner import Scalars, configured
 from rollbook.algorithms.returns import running_returns
 from rollbook.algorithms.scalars import Packed
-from rollbook.algorithms.updates import Rule, Sample, Update
+from rollbook.algorithms.updates import Rule, Sample, Update, each_network
 from rollbook.errors import InputError
-from rollbook.networks.layout import Layout
 from rollbook.networks.normaliser import Moments
 from rollbook.networks.policy import Policy, PolicyParams, normalised
 from rollbook.replay.buffer import Draws, Replay, gathered
@@ -98,18 +96,10 @@ class Programs:
             nets, report = step(carry[0], number)
             return nets, jax.tree.map(jnp.add, carry[1], report)
 
-        nets = self._each_network(in_pieces, nets)
+        nets = each_network(in_pieces, self.rule, nets)
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, nets, jnp.int32(0))[1])
         nets, sums = jax.lax.fori_loop(0, count, add_step, (nets, zeros))
-        return self._each_network(joined, nets), sums
-
-    def _each_network(self, change: Callable[[Layout, Any], Any], nets: Any) -> Any:
-        return jax.tree.map(
-            lambda layout, net: change(layout, net) if layout else net,
-            getattr(self.rule, "layouts", None),
-            nets,
-            is_leaf=lambda node: node is None,
-        )
+        return each_network(joined, self.rule, nets), sums
 
 
 class OffPolicy:

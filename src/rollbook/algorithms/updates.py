@@ -103,3 +103,13 @@ class Rule(Protocol):
 
     def step(self, nets: Any, sample: Sample, update: Update) -> tuple[Any, Statistics]:
         """Traced. Each statistic is logged as its mean over samples and updates."""
+
+
+def each_network(change: Callable[[Layout, Any], Any], rule: Rule, nets: Any) -> Any:
+    """`nets`, with a change made to each network whose layout the rule gives."""
+    return jax.tree.map(
+        lambda layout, net: change(layout, net) if layout else net,
+        getattr(rule, "layouts", None),
+        nets,
+        is_leaf=lambda node: node is None,
+    )

@@ -1,6 +1,8 @@
 """Parsing the command line, and turning explained errors into one line."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -30,6 +32,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        atexit.register(_spare_the_collector)
     try:
         command, parsed = _parse(list(sys.argv[1:] if arguments is None else arguments))
         return int(command.run(parsed) or 0)
@@ -42,6 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _spare_the_collector() -> None:
+    """Python would go through all of JAX's objects several times as it exits, for 0.2 s."""
+    gc.collect()
+    gc.freeze()
 
 
 def _parse(arguments: list[str]) -> tuple[Any, argparse.Namespace]:

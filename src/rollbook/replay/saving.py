@@ -28,9 +28,9 @@ def saved(replay: Replay) -> tuple[dict[str, Any], Iterator[tuple[str, Array]]]:
         "rows": tree_map(lambda a: np.zeros((0, *a.shape[1:]), a.dtype), replay.storage),
     }
     pieces = (
-        (name, np.asarray(ring[places] if isinstance(ring, np.ndarray) else _read(ring, places)))
+        (name, _read(ring, rows))
         for number, ring in enumerate(_rings(replay))
-        for name, places in _pieces(about, number, replay)
+        for name, rows in _pieces(about, number, replay)
     )
     return about, pieces
 
@@ -46,7 +46,8 @@ def restore(replay: Replay, about: Mapping[str, Any], pieces: Mapping[str, Array
     replay.allocate(Side(*start), Side(*end), images)
     on_device, structure = jax.tree.flatten(replay.storage)
     for number, ring in enumerate(_rings(replay)):
-        for name, places in _pieces(about, number, replay):
+        for name, rows in _pieces(about, number, replay):
+            places = _places(ring, rows)
             if isinstance(ring, np.ndarray):
                 ring[places] = pieces[name]
             else:
@@ -62,21 +63,28 @@ def _rings(replay: Replay) -> list[Any]:
     return [*jax.tree.leaves(replay.storage), *books, *tables]
 
 
-def _pieces(about: Mapping[str, Any], number: int, replay: Replay) -> Iterator[tuple[str, Array]]:
-    """The names and places of one ring's pieces."""
+def _pieces(about: Mapping[str, Any], number: int, replay: Replay) -> Iterator[tuple[str, range]]:
+    """The names of one ring's pieces, and the numbers of their rows."""
     ring, image = _rings(replay)[number], number - len(jax.tree.leaves(replay.storage[:2]))
     first, stop = about["oldest"], about["added"]
     if 0 <= image < len(replay.frames):
         _, first, stop = about["frames"][image]
     rows = max(1, PIECE_BYTES * len(ring) // ring.nbytes)
     for start in range(first, stop, rows):
-        yield f"replay.{number}.{start}", np.arange(start, min(stop, start + rows)) % len(ring)
+        yield f"replay.{number}.{start}", range(start, min(stop, start + rows))
 
 
-def _read(ring: jax.Array, places: Array) -> Array:
-    # On a CPU this is a view. Elsewhere, only the piece may cross to the host.
-    on_cpu = jax.default_backend() == "cpu"
-    return np.asarray(ring)[places] if on_cpu else np.asarray(jnp.take(ring, places, axis=0))
+def _places(ring: Any, rows: range) -> Array:
+    return np.arange(rows.start, rows.stop) % len(ring)
+
+
+def _read(ring: Any, rows: range) -> Array:
+    if not isinstance(ring, np.ndarray) and jax.default_backend() != "cpu":
+        return np.asarray(jnp.take(ring, _places(ring, rows), axis=0))  # Only the piece may cross.
+    view, start = np.asarray(ring), rows.start % len(ring)
+    piece = view[start : start + len(rows)]
+    wrapped = len(rows) - len(piece)
+    return np.concatenate([piece, view[:wrapped]]) if wrapped else piece
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -17,6 +17,7 @@ MARK = "measured: "
 TIMES = {"µs": 1e6, "s": 1}
 GROUPS = (
     "training",
+    "untuned",
     "solving",
     "commands",
     "workers",

@@ -9,6 +9,8 @@ import tempfile
 import time
 from types import SimpleNamespace
 
+from benchmarks import commands
+
 WARM_UP = 2
 SECONDS = 2.5  # Of steady state, for the peers that can be stopped.
 ON_POLICY = ("ppo", "pg", "trpo")
@@ -31,7 +33,7 @@ def figures(work, began, ends):
     return {"rate": steady, "start-up s": ends[0] - began}
 
 
-def rollbook(work, prefix=""):
+def rollbook(work, prefix="", as_command=False):
     began = time.time()
     import rollbook as rb
 
@@ -46,9 +48,22 @@ def rollbook(work, prefix=""):
             teacher = rb.train("dqn", env, steps=8, hidden=work.hidden, out=f"{folder}/teacher")
             settings |= {"teacher": teacher.path, "teacher_steps": 1, "offline_updates": 0}
         settings |= {"steps": work.batch * iterations, "out": f"{folder}/run"}
-        data = rb.train(algorithm, prefix + env, **settings).run
+        if as_command:
+            began = time.time()
+            commands.rollbook("train", algorithm, prefix + env, *_flags(settings))
+        else:
+            rb.train(algorithm, prefix + env, **settings)
+        data = rb.read(settings["out"])
         ends = data.manifest["started"] + data.table("iterations")["time"].to_numpy()
     return figures(work, began, ends.tolist())
+
+
+def _flags(settings):
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        else:
+            yield from map(str, (f"--{name}", *(value if isinstance(value, tuple) else [value])))
 
 
 def stable_baselines(work, name):

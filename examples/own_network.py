@@ -1,4 +1,4 @@
-"""Your own network, in JAX. It goes before the hidden layers, for any algorithm.
+"""Your own network, in JAX, for Box observations. It goes before the hidden layers.
 
 rollbook train ppo CartPole-v1 --network "examples/own_network.py:Residual(width=64)"
 """

@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import rollbook as rb
-from rollbook.training.configure import parse_number
+from rollbook.text import parse_number
 from scores import page
 from scores.rows import ROWS
 

@@ -72,7 +72,7 @@ def test_a_missing_extra_names_its_install_command(command):
 
     if importlib.util.find_spec("jax"):
         pytest.skip("needs an environment without JAX")
-    assert "pip install '.[train]'" in command(*TRAIN)[2]
+    assert "pip install 'rollbook[train]'" in command(*TRAIN)[2]
     assert not Path("runs").exists()
 
 

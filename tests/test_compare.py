@@ -385,3 +385,26 @@ def test_bad_input_gets_one_line_and_no_file(flags, message, sweep, command):
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
     assert not list(Path().iterdir())
+
+
+def test_runs_on_other_versions_of_a_task_are_noted():
+    for size, clip in {6: 1, 8: 2}.items():
+        make_run(f"runs/{size}", [1.0], env="Maze", clip=clip, env_kwargs={"size": size})
+    assert "differ in env_kwargs.size, which may change the task" in notes("runs")
+
+
+def test_a_bare_file_name_joins_its_one_full_path_and_two_paths_are_noted():
+    for seed, folder in enumerate(["", "/a/", "/b/"]):
+        make_run(f"runs/{seed}", [1.0], env=f"{folder}maze.py:Maze", seed=seed)
+    assert [group["count"] for group in groups("runs/0", "runs/1")] == [2]
+    assert "maze.py:Maze was loaded from 2 folders" in notes("runs/1", "runs/2")
+
+
+def test_the_stretch_in_which_only_short_episodes_can_end_is_marked():
+    ends = np.zeros((100, 2), bool)
+    ends[:, 0], ends[49::50, 1] = True, True
+    with rb.Run("run", tensorboard=False) as run:
+        run.tracker(2).step_block(np.ones(ends.shape), ends, np.zeros_like(ends))
+    make_run("plain", [1.0] * 100)
+    for path, patches in {"run": 1, "plain": 0}.items():
+        assert len(rb.compare(path).figure("curves").axes[0].patches) == patches

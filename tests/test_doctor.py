@@ -239,3 +239,20 @@ def test_teams_are_played_and_turn_based_envs_are_refused():
     assert rb.diagnose(counting_envs.team([{"A": 1, "B": 2}] * 2), steps=10).episodes == 5
     with pytest.raises(rb.InputError, match="turn-based"):
         rb.diagnose(AECEnv())
+
+
+def test_what_training_would_refuse_for_its_shape_is_refused():
+    def spoilt(change):
+        env = gym.make("CartPole-v1").unwrapped
+        env.reset = lambda reset=env.reset, **options: change(*reset(**options))
+        return env
+
+    with pytest.raises(rb.InputError, match=r"observation has shape \(3,\)"):
+        rb.diagnose(spoilt(lambda obs, info: (obs[:3], info)))
+    with pytest.raises(rb.InputError, match=r"action mask has shape \(3,\)"):
+        rb.diagnose(spoilt(lambda obs, info: (obs, {"action_mask": np.ones(3)})))
+
+
+def test_shaping_by_wrappers_that_training_reads_under_is_only_a_note():
+    report = rb.diagnose("CartPole-v1", wrappers=[ScaleReward], steps=50)
+    assert [(each.check, each.fault) for each in report.findings] == [("shaped_reward", False)]

@@ -307,7 +307,7 @@ def test_what_is_no_policy_to_ship_is_refused():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ImportError, match=r"pip install '.\[onnx\]'"):
+    with pytest.raises(ImportError, match=r"pip install 'rollbook\[onnx\]'"):
         rb.export("run")
 
 

@@ -196,3 +196,11 @@ def test_a_layers_product_has_the_derivatives_of_a_plain_one(rng, sizes, transpo
     both = (jax.tree.leaves(jax.jit(derivatives, static_argnums=0)(each)) for each in products)
     for found, plain in zip(*both, strict=True):
         np.testing.assert_allclose(found, plain, rtol=1e-4, atol=1e-4)
+
+
+def test_a_policy_that_was_trained_with_masks_asks_for_them(rng):
+    network = network_for(spaces.Box(0, 1, (1,)))
+    policy = Policy(network, PolicyParams(network.init(rng), None), masked=True)
+    assert policy([0.5], [False, False, True]) == 2
+    with pytest.warns(UserWarning, match="may choose illegal actions; pass action_mask="):
+        policy([0.5])

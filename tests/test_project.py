@@ -2,7 +2,9 @@
 
 import ast
 import dataclasses
+import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -11,27 +13,70 @@ from toys import needs
 import rollbook as rb
 
 ROOT = Path(__file__).parent.parent
-TRAINING_PAGES = "training", "networks", "resuming"
-PAGES = [
-    pytest.param("README.md", marks=needs("jax")),
-    "docs/counting.md",
-    "docs/runs.md",
-    "docs/rollouts.md",
-    "docs/importing.md",
-    "docs/analysis.md",
-    *(pytest.param(f"docs/{page}.md", marks=needs("jax")) for page in TRAINING_PAGES),
-    pytest.param("docs/exporting.md", marks=needs("jax", "onnxruntime", "av", "pygame")),
-]
+DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+NEEDS = dict.fromkeys(["README", "training", "networks", "resuming"], ("jax",))
+NEEDS |= {"exporting": ("jax", "onnxruntime", "av", "pygame"), "sinks": ("wandb", "mlflow")}
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(rf"^```{language}\n(?!\n)(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize("page", PAGES)
+def commands(page):
+    """Those of its `rollbook` commands that are examples, not patterns."""
+    lines = re.findall(r"^rollbook (?!\w+ RUN)(.*)", (ROOT / page).read_text(), re.MULTILINE)
+    return list(map(shlex.split, lines))
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=needs(*NEEDS.get(page.stem, ())), id=page.stem)
+        for page in DOCS
+        if blocks(page, "python") and page.parent.name != "trainers"
+    ],
+)
 def test_the_python_in_the_docs_runs(page):
-    assert blocks(page, "python")
     exec("\n".join(blocks(page, "python")), {})
+    assert list(Path().iterdir()) or page.stem in ("counting", "rollouts")
+
+
+@pytest.mark.parametrize("page", ROOT.glob("docs/trainers/*.md"), ids=lambda page: page.stem)
+def test_a_trainers_page_calls_what_the_tested_examples_call(page):
+    def calls(code):
+        found = (node.func for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call))
+        return {ast.unparse(function).rpartition(".")[2] for function in found}
+
+    def imports(code):
+        return set(re.findall(r"^from rollbook.*", code, re.MULTILINE))
+
+    shown, examples = "".join(blocks(page, "python")), list(ROOT.glob("examples/*.py"))
+    for read in (calls, imports):
+        tested = {each for path in examples for each in read(path.read_text())}
+        assert read(shown) <= tested | {"vars", "record"}
+
+
+def test_the_commands_in_the_docs_parse():
+    from rollbook.cli.flags import given_settings
+    from rollbook.cli.main import parse
+    from rollbook.training.configure import checked_settings
+
+    found = [parse(words)[1] for page in DOCS for words in commands(page)]
+    assert len(found) > 15
+    for arguments in found:
+        if arguments.command == "train":
+            checked_settings(None, given_settings(arguments), arguments.algorithm)
+
+
+@needs("jax")
+def test_the_readmes_commands_lead_from_nothing_to_a_report(command):
+    sweep, compare = commands("README.md")
+    assert (
+        command(*sweep, "--steps", 600, "--num-envs", 1, "--jobs", 1, "--eval-episodes", 0)[0] == 0
+    )
+    status, out, _ = command(*compare, "--json")
+    assert (status, [group["count"] for group in json.loads(out)["groups"]]) == (0, [5] * 4)
+    assert "Interquartile mean" in Path("report.html").read_text()
 
 
 def test_the_settings_page_is_current():

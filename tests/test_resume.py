@@ -133,7 +133,7 @@ def test_a_signal_in_the_middle_of_an_iteration_costs_nothing(number, error):
             return super().step(action)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    with pytest.raises(error):
+    with pytest.raises(error, match=r"^143$|at step 96; to go on, run: rollbook resume \S*run$"):
         train("ppo", Interrupted, "run")
     assert (rb.read("run").status, checkpoints.load("run").about["step"]) == ("interrupted", 96)
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
@@ -331,3 +331,17 @@ def test_a_run_whose_shortness_brought_learning_forward_can_be_extended():
     assert result.run.manifest["config"]["learning_starts"] == 128
     with pytest.raises(rb.InputError, match="best cannot be chosen from one file"):
         rb.load_policy("run/checkpoints/latest.safetensors", "best")
+
+
+def test_a_project_that_has_moved_is_evaluated_and_resumed(command, monkeypatch):
+    Path("here/code").mkdir(parents=True)
+    Path("here/code/mine.py").write_text("from toys import Cue\nfrom own_network import Residual")
+    own = {"network": "here/code/mine.py:Residual(width=4)", "progress": False}
+    rb.train("ppo", "here/code/mine.py:Cue", steps=16, out="here/runs/one", **own)
+    Path("here").rename("there")
+    with pytest.warns(UserWarning, match=r"here/code/mine.py is gone; using .*there/code/mine.py"):
+        assert command("eval", "there/runs/one", "--episodes", 2)[0] == 0
+    with pytest.warns(UserWarning, match="is gone"):
+        result = rb.resume("there/runs/one", steps=32)
+    assert result.resumed_at == 16
+    assert result.run.config["env"].endswith("there/code/mine.py:Cue")

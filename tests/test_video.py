@@ -225,7 +225,7 @@ def test_bad_input_is_refused_before_anything_is_played(file, options, message):
 @pytest.mark.parametrize("module", ["av", "pygame"])
 def test_a_missing_extra_is_named(monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r"pip install '.\[video\]'"):
+    with pytest.raises(ImportError, match=r"pip install 'rollbook\[video\]'"):
         rb.record_video(zeros, "CartPole-v1", "v.mp4")
 
 

@@ -48,5 +48,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"{error.name} is not installed; in Rollbook's folder, run: pip install '.[{extra}]'"
+            f"{error.name} is not installed; run: pip install 'rollbook[{extra}]'"
         ) from None

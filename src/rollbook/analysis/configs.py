@@ -62,6 +62,10 @@ def can_matter(key: str) -> bool:
     return bool(_ENV_ARGUMENT.search(key)) or not _BOOKKEEPING.fullmatch(key)
 
 
+def changes_the_task(key: str) -> bool:
+    return bool(_ENV_ARGUMENT.search(key)) or key in ("max_episode_steps", "action_repeat")
+
+
 def as_text(value: Any) -> str:
     """One spelling for each value, so that 1 and 1.0 are the same setting."""
     if isinstance(value, list | tuple):

@@ -80,9 +80,10 @@ def env_names(runs: Sequence[Entry], group_by: Sequence[str]) -> dict[Entry, str
     if "env" in group_by and len(named) > 1:
         return dict.fromkeys(runs, "all envs")
     short = {env: without_folders(env) for env in named}
-    if len(set(short.values())) < len(named):
-        short = {env: env for env in named}
-    default = short[named[0]] if len(named) == 1 else UNNAMED_ENV
+    # A bare file name joins the one full path that ends in it.
+    full = Counter(name for env, name in short.items() if env != name)
+    short = {env: env if full[name] > 1 else name for env, name in short.items()}
+    default = short[named[0]] if len(set(short.values())) == 1 else UNNAMED_ENV
     return {run: short.get(run.config.get("env"), default) for run in runs}
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from rollbook.analysis.configs import changes_the_task
 from rollbook.analysis.grouping import UNNAMED_ENV, Grouping, split, value_of
 from rollbook.analysis.loading import SLACK, Measure
 from rollbook.analysis.results import ENOUGH_RUNS, Aggregate, EnvResult, RunResult
+from rollbook.envs.references import without_folders
 from rollbook.text import MAX_LISTED, counted, listed
 
 SOURCES = ("init_from", "teacher")  # Settings that name another run, often one for each seed.
@@ -27,6 +29,7 @@ def notes_on(
         ),
         *(note for env in envs for note in _ranges(env, measure)),
         *_repeats(envs, grouping),
+        *_tasks(envs, grouping),
         *_runs([run for env in envs for run in env.runs], measure),
         *_envs(envs, aggregate),
     ]
@@ -115,6 +118,19 @@ def _repeats(envs: Sequence[EnvResult], grouping: Grouping) -> Iterator[str]:
             f"Some runs share both settings and seed: {listed(twins)}. If they are copies, the "
             "intervals are too narrow."
         )
+
+
+def _tasks(envs: Sequence[EnvResult], grouping: Grouping) -> Iterator[str]:
+    for env in envs:
+        differing = grouping.differing([result.run for result in env.runs])
+        if keys := list(filter(changes_the_task, differing)):
+            yield f"Runs on {env.name} differ in {listed(keys)}, which may change the task itself."
+    for name, places in split((env.name for env in envs), without_folders).items():
+        if len(places) > 1:
+            yield (
+                f"{name} was loaded from {len(places):,} folders, which are taken as different "
+                "envs. If they are one, use --group-by algorithm env."
+            )
 
 
 def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:

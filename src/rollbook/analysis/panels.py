@@ -51,6 +51,8 @@ def curves(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> None:
         marked = len(group.x) == 1 or (measure.evaluations and len(group.x) <= MAX_MARKED_POINTS)
         _line(ax, group.x, group.curve.value, pen, "o" if marked else "")
     _hold_limits(ax)
+    if env.early_until:
+        ax.axvspan(0, env.early_until, color=RULE, linewidth=0, zorder=0)
     for group in env.groups:
         if len(group.runs) >= RUNS_FOR_A_BAND:
             _band(ax, group.x, group.curve, pens[group.label])

@@ -24,6 +24,7 @@ class RunResult:
     window: tuple[float, float]  # Where the first and the last of them ended.
     invalid: int
     early: bool
+    early_until: float  # Up to here, only short episodes could have ended.
     stale: bool  # The final window was empty, so the last episode before it stands in.
 
     @property
@@ -64,6 +65,12 @@ class EnvResult:
     @property
     def runs(self) -> list[RunResult]:
         return [run for group in self.groups for run in group.runs]
+
+    @property
+    def early_until(self) -> float:
+        """0, unless the early episodes reach a curve's first point."""
+        reaching = (run.early_until for run in self.runs if run.early_until >= run.curve.x[0])
+        return max(reaching, default=0)
 
 
 class Improvement(NamedTuple):

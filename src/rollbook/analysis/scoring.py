@@ -75,6 +75,7 @@ def _score_run(run: Entry, edges: Array, measure: Measure) -> RunResult | None:
         (x[first].item(), x[-1].item()),
         invalid=int(np.count_nonzero((start <= invalid) & (invalid <= reach))),
         early=count <= early,
+        early_until=x[min(early, count) - 1].item() if early else 0,
         stale=stale,
     )
 

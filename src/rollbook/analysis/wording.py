@@ -109,12 +109,15 @@ def captions(results: Results) -> dict[str, tuple[str, str]]:
     mixed = " Smoothed means are drawn as logged, and are not episodes." * (
         any(smoothed) and not all(smoothed)
     )
+    early = " In the grey stretch, only short episodes could have ended." * any(
+        env.early_until for env in results.envs
+    )
     found = {
         "curves": (
             "Learning curves",
             f"Each point of a run is {point}. Lines are means over runs and bands are pointwise "
             f"95% t intervals; thin lines are single runs, in a group of two or where some run "
-            f"has no point.{mixed}",
+            f"has no point.{mixed}{early}",
         ),
         "scores": (
             "Final scores",

@@ -62,6 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
         {
             "policy": f"{name}, from step {step:,}, {mode}",
             "env": recipe.env,
+            "env arguments": ", ".join(f"{k}={v!r}" for k, v in options["env_kwargs"].items()),
             "return": summary,
             "95% interval": interval
             and f"{interval[0]:.6g} to {interval[1]:.6g}, for the mean of this one policy",
@@ -90,6 +91,7 @@ def _evaluation(arguments: argparse.Namespace) -> Callable[..., Any]:
 def _config(arguments: argparse.Namespace) -> dict[str, Any]:
     """The run's. A checkpoint's file has one only while it lies in its run."""
     from rollbook.runs.folder import RunFolder
+    from rollbook.training.remembering import config_as_moved
 
     folder = RunFolder(arguments.path)
     if (file := folder.path.resolve()).is_file():
@@ -98,4 +100,4 @@ def _config(arguments: argparse.Namespace) -> dict[str, Any]:
             if not arguments.env:
                 raise InputError(f"{arguments.path} is in no run, so it names no env; pass --env")
             return {}
-    return dict(folder.read_manifest()["config"])
+    return config_as_moved(folder.read_manifest()["config"], folder.path)

@@ -35,13 +35,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         atexit.register(_spare_the_collector)
     try:
-        command, parsed = _parse(list(sys.argv[1:] if arguments is None else arguments))
+        command, parsed = parse(list(sys.argv[1:] if arguments is None else arguments))
         return int(command.run(parsed) or 0)
     except RollbookError as error:
         print(f"rollbook: {printable(error)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("rollbook: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as advice:
+        print(f"rollbook: interrupted {printable(advice)}".rstrip(), file=sys.stderr)
         return 130
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -54,7 +54,7 @@ def _spare_the_collector() -> None:
     gc.freeze()
 
 
-def _parse(arguments: list[str]) -> tuple[Any, argparse.Namespace]:
+def parse(arguments: list[str]) -> tuple[Any, argparse.Namespace]:
     parser = Parser(prog="rollbook", description="Reinforcement learning whose numbers are right.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

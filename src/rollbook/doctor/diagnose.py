@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rollbook.doctor.examining import examine
 from rollbook.doctor.findings import Finding, findings
-from rollbook.doctor.patient import Patient
+from rollbook.doctor.patient import Patient, wrapper_types
 from rollbook.doctor.single import SinglePatient, TeamPatient
 from rollbook.doctor.vector import BatchPatient, VectorPatient
 from rollbook.envs import layers
@@ -62,6 +62,8 @@ def _patients(recipe: Recipe, stack: ExitStack) -> Iterator[Patient]:
             return
         if make and hasattr(env, "close"):
             stack.callback(env.close)
+    # Training reads the score below the wrappers that it applies itself.
+    tapped = bool(recipe.wrappers) and (is_name(recipe.env) or not wrapper_types(env))
     env = recipe.wrap(env)
     if comes_from(env, "pettingzoo"):
         recipe.refuse(AS_WRAPPED, "max_episode_steps", "action_repeat")
@@ -73,7 +75,9 @@ def _patients(recipe: Recipe, stack: ExitStack) -> Iterator[Patient]:
         yield from map(SinglePatient, getattr(getattr(env, "unwrapped", None), "envs", [])[:1])
     else:
         recipe.repeat(layers.action_repeat(env))  # Only checked: Rollbook's own adds no fault.
-        yield SinglePatient(limited(OldGym(env), recipe) if recipe.max_episode_steps else env)
+        patient = SinglePatient(limited(OldGym(env), recipe) if recipe.max_episode_steps else env)
+        patient.has_raw_score |= tapped
+        yield patient
 
 
 def _compiled_patient(env: Any, adapter: str, recipe: Recipe) -> Patient:

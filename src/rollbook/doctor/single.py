@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete, MultiBinary
 
 from rollbook.doctor.patient import (
     OPENING_STEPS,
@@ -16,7 +17,7 @@ from rollbook.doctor.patient import (
 )
 from rollbook.doctor.spy import Spy
 from rollbook.envs import layers
-from rollbook.envs.batching import stacker
+from rollbook.envs.batching import action_mask_in, check_shapes, stacker
 from rollbook.envs.old_gym import OldGym
 from rollbook.envs.pettingzoo import check_parallel
 from rollbook.envs.scoring import RecordScorer
@@ -39,7 +40,12 @@ class SinglePatient(Patient):
 
     def reset(self, seed: int) -> Any:
         self._actions = seeded(copy.deepcopy(self._env.action_space), seed)
-        return self._stack([self._env.reset(seed=seed)[0]])
+        obs, info = self._env.reset(seed=seed)
+        check_shapes("the env's observation", obs, self._env.observation_space, ())
+        mask, space = action_mask_in(obs, info), self._env.action_space
+        if mask is not None and isinstance(space, Discrete):
+            check_shapes("the action mask", mask, MultiBinary(int(space.n)), ())
+        return self._stack([obs])
 
     def step(self) -> Row:
         self._spy.take()

@@ -46,7 +46,8 @@ class Custom:
 
     def __call__(self, params: Params, features: Features, xp: Any) -> Any:
         own = self._structure.unflatten([params[name] for name in self.shapes])
-        return self._module.apply(own, self._structured(features, xp))
+        embedded = self._module.apply(own, self._structured(features, xp))
+        return np.asarray(embedded) if xp is np else embedded
 
     def _structured(self, features: Features, xp: Any) -> Any:
         """The features, laid out as the observation is. A Tuple is indexed as a dict is."""

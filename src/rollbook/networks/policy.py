@@ -1,5 +1,6 @@
 """Rollbook's own policies."""
 
+import warnings
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -199,6 +200,9 @@ class Policy(TraceableActor):
         noise = self.noise(rng or self.rng, 1, count)[0]
         mask = action_mask_in(obs, {"action_mask": action_mask})
         self.check_mask(mask)
+        if mask is None and self.masked:
+            fault = "this policy was trained with action masks, and may choose illegal actions"
+            warnings.warn(f"{fault}; pass action_mask=", stacklevel=2)
         actions, state = self.sample(obs, state, np.broadcast_to(starts, count), mask, noise)
         return self.to_env(actions) if batch else self.to_env(actions)[0], state
 

@@ -238,7 +238,8 @@ class Run:
         for tracker in self._intake.trackers if self.step else ():
             for name in tracker.unseen_columns():
                 source = tracker.columns[name].source
-                warnings.warn(f"column {name!r} never had a value ({source!r})", stacklevel=2)
+                hint = "is its info key spelt right?" if source == name else repr(source)
+                warnings.warn(f"column {name!r} never had a value ({hint})", stacklevel=2)
 
     def __enter__(self) -> "Run":
         return self

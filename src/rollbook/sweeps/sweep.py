@@ -1,10 +1,11 @@
 """`rollbook.sweep`."""
 
+import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollbook.errors import InputError
+from rollbook.errors import InputError, require
 from rollbook.runs.folder import RunFolder
 from rollbook.settings import setting_name
 from rollbook.sweeps.display import Display
@@ -37,6 +38,8 @@ def sweep(
         return [run_job(planned[index])]
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs must be at least 1, not {jobs}")
+    if not cluster and not importlib.util.find_spec("jax"):
+        require("jax", "train")  # Once, and not for every run.
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:

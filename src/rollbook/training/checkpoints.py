@@ -12,6 +12,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from rollbook.envs.references import relocated
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, NoRunError, unknown
 from rollbook.networks.normaliser import Moments
@@ -49,7 +50,7 @@ class Checkpoint(NamedTuple):
                 f"the network {named} cannot be built again by name; in Python, pass it to "
                 "rollbook.load_policy as network="
             )
-        return self.policy(named and (own_network or named))
+        return self.policy(named and (own_network or relocated(named, self.path)))
 
     def learner_state(self, like: Any) -> Any:
         """The saved state, in the structure of `like`."""

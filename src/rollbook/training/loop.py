@@ -1,5 +1,6 @@
 """The one training loop: collect, update, record. It serves every algorithm and kind of env."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -96,8 +97,9 @@ class Loop:
         """However it ends, the last state that was good is saved as the latest."""
         try:
             while self._rows_left() > 0 and not self.at.stopped:
-                if self._next_batch is None:
-                    self.stop_request.obey()
+                if self._next_batch is None and self.stop_request.signal:
+                    command = shlex.join(["rollbook", "resume", str(self.run.path)])
+                    self.stop_request.obey(f"at step {self.at.step:,}; to go on, run: {command}")
                 self._iterate()
             if self.at.evaluated_step < self.at.step:
                 self._evaluate()

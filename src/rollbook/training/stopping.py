@@ -23,9 +23,9 @@ class StopRequest:
     def listening(self) -> AbstractContextManager[None]:
         return _handling(DEFAULTS, self._note)
 
-    def obey(self) -> None:
+    def obey(self, advice: str = "") -> None:
         if self.signal == signal.SIGINT:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(advice)
         if self.signal is not None:
             sys.exit(128 + self.signal)
 

@@ -18,7 +18,7 @@ from rollbook.training import checkpoints
 from rollbook.training.attempt import Attempt
 from rollbook.training.configure import checked_settings, configure
 from rollbook.training.loop import Callback
-from rollbook.training.remembering import by_name, stored_config, stored_settings
+from rollbook.training.remembering import by_name, config_as_moved, stored_config, stored_settings
 from rollbook.training.resuming import Stored, from_last_good
 from rollbook.training.tuned import SIGHTS
 
@@ -94,7 +94,8 @@ def resume(run: PathLike, *, callback: Callback | None = None, **keywords: Any) 
     It imports the code that the run names. For code with no name, call `train` as before with
     `resume="auto"`.
     """
-    config = Stored.of(RunFolder(run)).manifest["config"]
+    folder = RunFolder(run)
+    config = config_as_moved(Stored.of(folder).manifest["config"], folder.path)
     algorithm, env, eval_env = (
         by_name(config.get(key)) for key in ("algorithm", "env", "eval_env")
     )

@@ -30,7 +30,8 @@ def traced(
 ) -> tuple[Ports, Ports]:
     """`function` maps arrays like `inputs` to arrays like `outputs`, each by name."""
     shaped: Any = jax.ShapeDtypeStruct
-    shapes = {k: shaped((BATCH, *v.shape[1:]), v.dtype) for k, v in inputs.items()}
+    narrowed = jax.dtypes.canonicalize_dtype
+    shapes = {k: shaped((BATCH, *v.shape[1:]), narrowed(v.dtype)) for k, v in inputs.items()}
     try:
         program, results = jax.make_jaxpr(function, return_shape=True)(shapes)
     except (TypeError, IndexError) as error:  # The bases of JAX's errors.

@@ -14,8 +14,8 @@ from toys import Cue, Scripted
 
 import rollbook as rb
 from rollbook.algorithms import c51, ddpg, dqn, qdagger, sac, sac_ae, td3
-from rollbook.algorithms.adam import Adam, Fit, in_pieces, joined
-from rollbook.algorithms.updates import Followed, Sample, Update, each_network
+from rollbook.algorithms.adam import Adam, Fit, joined
+from rollbook.algorithms.updates import Followed, Sample, Update, nets_in_pieces
 from rollbook.networks.encoder import Features
 
 QUIET = {"progress": False, "eval_episodes": 0}
@@ -212,7 +212,7 @@ def test_a_step_on_weights_in_pieces_equals_one_on_flat_weights(module):
     given = given._replace(features=seen, next_features=seen)
     clipping = Update(jnp.int32(0), 0.0, Adam(0.1, False, 1e-3, 0.1), 0.25, 1)
     step = jax.jit(lambda nets: rule.step(nets, given, clipping)[0])
-    pieces = each_network(in_pieces, rule, nets)
+    pieces = nets_in_pieces(rule, nets)
     assert len(jax.tree.leaves(pieces)) > len(jax.tree.leaves(nets))
-    found = each_network(joined, rule, step(pieces))
+    found = joined(step(pieces))
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), found, step(nets))

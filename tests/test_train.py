@@ -244,3 +244,17 @@ def test_a_fault_at_the_first_step_leaves_no_folder():
     with pytest.raises(rb.InputError, match=r"observation has shape \(2, 3\)"):
         small(Misshapen, out="run")
     assert not Path("run").exists()
+
+
+def test_numpy_has_one_thread_while_training_and_its_own_number_afterwards():
+    from threadpoolctl import ThreadpoolController
+
+    blas, seen = ThreadpoolController().select(user_api="blas"), []
+
+    def note(_=None):
+        seen.append({library["num_threads"] for library in blas.info()})
+
+    with blas.limit(limits=2):
+        rb.train("ppo", "CartPole-v1", steps=8, progress=False, eval_episodes=0, callback=note)
+        note()
+    assert seen == [{1}, {2}]

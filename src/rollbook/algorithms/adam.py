@@ -47,15 +47,13 @@ def norm(weights: Any) -> jax.Array:
 
 def in_pieces(layout: Layout, flats: Any) -> Any:
     """Each vector of a tree, such as a `Fit`, as `Pieces`."""
-    return jax.tree.map(lambda a: layout.pieces(layout.unpack(a), jnp) if a.ndim else a, flats)
+    return jax.tree.map(lambda leaf: layout.cut(leaf) if leaf.ndim else leaf, flats)
 
 
-def joined(layout: Layout, tree: Any) -> Any:
-    def join(leaf: Any) -> Any:
-        if not isinstance(leaf, Pieces):
-            return leaf
-        # Fused with the slicing, a concatenation would copy one number at a time.
-        params = jax.lax.optimization_barrier(layout.unpack(leaf))  # type: ignore[no-untyped-call]
-        return layout.pack(params, jnp)
-
-    return jax.tree.map(join, tree, is_leaf=lambda node: isinstance(node, Pieces))
+def joined(tree: Any) -> Any:
+    """With flat vectors again."""
+    return jax.tree.map(
+        lambda leaf: jnp.concatenate(leaf.vectors) if isinstance(leaf, Pieces) else leaf,
+        tree,
+        is_leaf=lambda node: isinstance(node, Pieces),
+    )

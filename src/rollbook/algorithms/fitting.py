@@ -84,4 +84,4 @@ class Objective:
         fit, totals, largest = jax.lax.fori_loop(0, order.steps, step, first)
         seen = jnp.maximum((order.indices != PADDING).sum(), 1)
         means = {name: sums.sum() / seen for name, sums in totals.items()}
-        return joined(self.layout, fit), means | {"grad_norm": largest}
+        return joined(fit), means | {"grad_norm": largest}

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rollbook.algorithms.adam import Adam, in_pieces, joined
+from rollbook.algorithms.adam import Adam, joined
 from rollbook.algorithms.launching import compiled
 from rollbook.algorithms.learner import Scalars, configured
 from rollbook.algorithms.returns import running_returns
 from rollbook.algorithms.scalars import Packed
-from rollbook.algorithms.updates import Rule, Sample, Update, each_network
+from rollbook.algorithms.updates import Rule, Sample, Update, nets_in_pieces
 from rollbook.errors import InputError
 from rollbook.networks.normaliser import Moments
 from rollbook.networks.policy import Policy, PolicyParams, normalised
@@ -96,10 +96,10 @@ class Programs:
             nets, report = step(carry[0], number)
             return nets, jax.tree.map(jnp.add, carry[1], report)
 
-        nets = each_network(in_pieces, self.rule, nets)
+        nets = nets_in_pieces(self.rule, nets)
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, nets, jnp.int32(0))[1])
         nets, sums = jax.lax.fori_loop(0, count, add_step, (nets, zeros))
-        return each_network(joined, self.rule, nets), sums
+        return joined(nets), sums
 
 
 class OffPolicy:

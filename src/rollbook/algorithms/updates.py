@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rollbook.algorithms.adam import Adam, Fit
+from rollbook.algorithms.adam import Adam, Fit, in_pieces
 from rollbook.algorithms.fitting import Statistics
 from rollbook.episodes.table import Array
 from rollbook.networks.encoder import Features
@@ -105,10 +105,9 @@ class Rule(Protocol):
         """Traced. Each statistic is logged as its mean over samples and updates."""
 
 
-def each_network(change: Callable[[Layout, Any], Any], rule: Rule, nets: Any) -> Any:
-    """`nets`, with a change made to each network whose layout the rule gives."""
+def nets_in_pieces(rule: Rule, nets: Any) -> Any:
     return jax.tree.map(
-        lambda layout, net: change(layout, net) if layout else net,
+        lambda layout, net: in_pieces(layout, net) if layout else net,
         getattr(rule, "layouts", None),
         nets,
         is_leaf=lambda node: node is None,

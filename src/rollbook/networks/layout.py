@@ -1,5 +1,6 @@
 """Named parameters kept in one flat vector, so that an optimiser step is a few operations."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,10 +17,9 @@ LARGE = 1 << 14
 
 
 class Pieces(NamedTuple):
-    """A flat vector with its large arrays taken out, which spares a loop copying them each step."""
+    """A flat vector, cut around its large arrays so that a loop need not copy them at each step."""
 
-    large: Params
-    rest: Any
+    vectors: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,19 @@ class Layout:
         flat: Array = xp.concatenate([params[name].reshape(-1) for name, _ in self.shapes])
         return flat
 
-    def pieces(self, params: Params, xp: Any) -> Pieces:
-        small = dict(self._small.shapes)
-        large = {name: params[name] for name, _ in self.shapes if name not in small}
-        return Pieces(large, self._small.pack(params, xp) if small else None)
-
     def pack_like(self, like: Any, params: Params, xp: Any) -> Any:
-        return self.pieces(params, xp) if isinstance(like, Pieces) else self.pack(params, xp)
+        if not isinstance(like, Pieces):
+            return self.pack(params, xp)
+        return Pieces(tuple(piece.pack(params, xp) for piece in self._pieces))
+
+    def cut(self, flat: Any) -> Pieces:
+        ends = itertools.accumulate((piece.size for piece in self._pieces), initial=0)
+        return Pieces(tuple(flat[start:stop] for start, stop in itertools.pairwise(ends)))
 
     def unpack(self, flat: Any) -> Params:
         if isinstance(flat, Pieces):
-            return flat.large | self._small.unpack(flat.rest)
+            parts = map(Layout.unpack, self._pieces, flat.vectors)
+            return {name: array for part in parts for name, array in part.items()}
         params, start = {}, 0
         for name, shape in self.shapes:
             stop = start + math.prod(shape)
@@ -56,5 +58,7 @@ class Layout:
         return params
 
     @cached_property
-    def _small(self) -> "Layout":
-        return Layout(tuple(each for each in self.shapes if math.prod(each[1]) < LARGE))
+    def _pieces(self) -> "list[Layout]":
+        """Each large array alone, and the small ones between them together."""
+        runs = itertools.groupby(self.shapes, lambda each: math.prod(each[1]) >= LARGE and each[0])
+        return [Layout(tuple(run)) for _, run in runs]

@@ -13,7 +13,7 @@ import numpy as np
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.envs.references import remembered, without_folders
 from rollbook.episodes.columns import keyed_by_name
-from rollbook.errors import InputError, RollbookError, RunExistsError
+from rollbook.errors import InputError, RollbookError, RunExistsError, require
 from rollbook.networks.torso import encoder_for
 from rollbook.rollouts.collector import Collector, player_for
 from rollbook.runs.run import Run
@@ -80,6 +80,8 @@ class Attempt:
         checks.check_size(settings, envs, actor)
         if evaluator and evaluator.envs is not envs:
             checks.check_evaluation_envs(envs, evaluator.envs, actor)
+        # After a wide policy acts in NumPy, its idle threads would spin on the learner's cores.
+        stack.enter_context(require("threadpoolctl", "train").threadpool_limits(1, "blas"))
         player = player_for(envs, actor)
         opening = Opening(learner, player, settings, play_rng, learn_rng)
         begun = opening.restored(state, last) if last else opening.fresh(state, envs)

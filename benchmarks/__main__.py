@@ -71,7 +71,9 @@ def report(row, rounds):
         text = f"{rate:,.{digits}f} {row.unit}"
         if row.unit in TIMES:
             text = f"{TIMES[row.unit] / rate:,.3f} {row.unit}" if rate else "never"
-        extras = ", ".join(f"{key} {value:.2f}" for key, value in figures.items())
+        extras = ", ".join(
+            f"{key} {value:,.{0 if value >= 100 else 2}f}" for key, value in figures.items()
+        )
         return f"{text} ({extras})" if extras else text
 
     ours, *others = row.contenders

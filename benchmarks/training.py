@@ -21,18 +21,23 @@ def off_policy(algorithm, env, iterations, num_envs, rollout_steps, batch_size, 
     return Work(algorithm=algorithm, env=env, **sizes, **SMALL | more)
 
 
+def rounds_for(work):
+    """Products that span cores vary with where the machine has put those cores."""
+    return 5 if work.hidden == WIDE["hidden"] else 3
+
+
 def on_host(name, target, work, *peers):
     contenders = {"Rollbook": partial(rollbook, work)}
     for package, kind in map(str.split, peers):
         contenders[f"{package} {kind}"] = partial(
             stable_baselines, work, f"{PACKAGES[package]}.{kind}"
         )
-    return Row(name, "steps/s", target, contenders)
+    return Row(name, "steps/s", target, contenders, rounds=rounds_for(work))
 
 
 def compiled(name, target, work):
     contenders = {"Rollbook": partial(rollbook, work, "gymnax/"), "rejax": partial(rejax, work)}
-    return Row(name, "steps/s", target, contenders)
+    return Row(name, "steps/s", target, contenders, rounds=rounds_for(work))
 
 
 CARTPOLE, PENDULUM, PONG = "CartPole-v1", "Pendulum-v1", "ALE/Pong-v5"

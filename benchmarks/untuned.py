@@ -1,4 +1,4 @@
-"""Envs, widths and networks that no tuning has looked at, from Python and as a command."""
+"""Other envs, widths and networks than those that were tuned on, from Python and as a command."""
 
 from functools import partial
 

@@ -14,7 +14,7 @@ import rollbook as rb
 
 ROOT = Path(__file__).parent.parent
 DOCS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-NEEDS = dict.fromkeys(["README", "training", "networks", "resuming"], ("jax",))
+NEEDS = dict.fromkeys(["training", "networks", "resuming"], ("jax",))
 NEEDS |= {"exporting": ("jax", "onnxruntime", "av", "pygame"), "sinks": ("wandb", "mlflow")}
 
 

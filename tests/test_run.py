@@ -337,3 +337,18 @@ def test_what_a_commit_could_not_hold_never_reaches_it():
         run.add_evaluation(played.drain(), 0.05)
     data = rb.read("run")
     assert (len(data.episodes), data.evaluations["mode"].tolist()) == (1, ["0.05"])
+
+
+@pytest.mark.parametrize("spoilt", [bytes(8), b"\xff" * 8])
+def test_a_damaged_length_is_not_taken_for_a_torn_tail(spoilt):
+    with rb.Run("run") as run:
+        tracker, ends = run.tracker(1), []
+        for _ in range(3):
+            tracker.step(1, True, False)
+            ends.append(run.flush()["offset"])
+        journal = next(Path("run/journal").iterdir())
+        whole = journal.read_bytes()
+        journal.write_bytes(whole[: ends[0]] + spoilt + whole[ends[0] + 8 :])
+        with pytest.warns(UserWarning, match=f"damaged at byte {ends[0]:,}"):
+            assert len(rb.read("run").episodes) == 1
+        journal.write_bytes(whole)

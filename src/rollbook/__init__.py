@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from rollbook.training.train import resume as resume
     from rollbook.training.train import train as train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names are imported on first use, so that `import rollbook` and `--help` are instant.
 _MODULES = {

@@ -23,6 +23,7 @@ from rollbook.runs.state import RunState
 from rollbook.runs.tables import Tables
 
 _HEADER = struct.Struct("<QI")
+_OPENING = b'{"state": {'
 OpenRows = dict[str, list[Any]] | None  # The open episodes by column, if there are few.
 
 
@@ -106,14 +107,14 @@ def read_commits(path: Path, position: int = 0) -> Iterator[Commit]:
         while (start := file.tell()) + _HEADER.size <= size:
             length, checksum = _HEADER.unpack(file.read(_HEADER.size))
             if not 0 < length <= size - file.tell():
+                # A torn tail holds one commit's opening at most, and that comes first.
+                if _OPENING in file.read(size - file.tell())[1:]:
+                    _warn_of_damage(path, start)
                 return
             payload = file.read(length)
             if google_crc32c.value(payload) != checksum:
                 if file.tell() < size:
-                    warnings.warn(
-                        f"{path} is damaged at byte {start:,}; later rows are left out",
-                        stacklevel=2,
-                    )
+                    _warn_of_damage(path, start)
                 return
             offset = payload.index(b"\n") + 1
             head, buffer, streams = json.loads(payload[:offset]), pa.py_buffer(payload), {}
@@ -121,3 +122,7 @@ def read_commits(path: Path, position: int = 0) -> Iterator[Commit]:
                 streams[name] = buffer.slice(offset, stream_size)
                 offset += stream_size
             yield Commit(RunState.from_json(head["state"]), streams, head.get("open"), file.tell())
+
+
+def _warn_of_damage(path: Path, position: int) -> None:
+    warnings.warn(f"{path} is damaged at byte {position:,}; later rows are left out", stacklevel=3)

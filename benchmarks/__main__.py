@@ -6,6 +6,7 @@ Each measurement is a fresh process. Contenders alternate, and the median of the
 import argparse
 import importlib
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -82,7 +83,8 @@ def report(row, rounds):
     if not peers:
         print(f"{cells} | | |", flush=True)
         return
-    ratio = medians[ours]["rate"] / max(medians[name]["rate"] for name in peers)
+    best = max(medians[name]["rate"] for name in peers)
+    ratio = medians[ours]["rate"] / best if best else math.inf
     verdict = "" if row.target is None else f"{row.target}×" + " (missed)" * (ratio < row.target)
     print(f"{cells} | {ratio:.2f}× | {verdict} |", flush=True)
 

@@ -82,7 +82,12 @@ def our_checkpoint(transitions):
 
     Loop.save = timed_save
     sizes = dict.fromkeys(["steps", "buffer_size", "learning_starts"], transitions)
-    settings = {"num_envs": 100, "rollout_steps": 100, "eval_episodes": 0}
+    settings = {
+        "num_envs": 100,
+        "rollout_steps": 100,
+        "eval_episodes": 0,
+        "checkpoint_every": 10**9,
+    }
     with tempfile.TemporaryDirectory() as out:
         rb.train("sac", "gymnax/Pendulum-v1", out=out, hidden=(256, 256), **sizes, **settings)
     return {"rate": 1 / seconds[-1]}
@@ -118,12 +123,13 @@ def cold_and_cached(name, arguments):
 
 SWEEP = f"sweep --algorithms ppo dqn --envs {CARTPOLE} --seeds 5 --steps 20k --no-progress"
 ROWS = [
+    Row("start-import-run", "s", None, {"Rollbook": partial(python, "from rollbook import Run")}),
     Row(
-        "start-import",
+        "start-import-ppo",
         "s",
-        2,
+        None,
         {
-            "Rollbook": partial(python, "import rollbook; rollbook.Run"),
+            "Rollbook": partial(python, "import rollbook.training.train, rollbook.algorithms.ppo"),
             "SB3": partial(python, "import stable_baselines3"),
         },
     ),

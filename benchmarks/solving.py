@@ -69,22 +69,23 @@ def ours(algorithm, cached):
     return figures(task, seconds, result["steps"], result["evaluation"]["mean"])
 
 
-def theirs(package, algorithm):
-    seconds, printed = timed(sys.executable, "-m", __name__, package, algorithm)
+def theirs(package, algorithm, *widths):
+    seconds, printed = timed(sys.executable, "-m", __name__, package, algorithm, *widths)
     return figures(TASKS[algorithm], seconds, *json.loads(printed.splitlines()[-1]))
 
 
-def train_peer(package, algorithm):
+def train_peer(package, algorithm, *widths):
     import torch
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
     task, seed = TASKS[algorithm], this_round()
     torch.set_num_threads(1 if algorithm == "ppo" else 2)  # Whichever is quicker.
-    make = getattr(importlib.import_module(package), algorithm.upper())
-    model = make(
-        "MlpPolicy", make_vec_env(task.env, task.num_envs, seed), seed=seed, **task.options
+    options = task.options | (
+        {"policy_kwargs": {"net_arch": [*map(int, widths)]}} if widths else {}
     )
+    make = getattr(importlib.import_module(package), algorithm.upper())
+    model = make("MlpPolicy", make_vec_env(task.env, task.num_envs, seed), seed=seed, **options)
     stop = StopTrainingOnRewardThreshold(task.mark)
     judge = EvalCallback(
         make_vec_env(task.env, 10, seed), stop, None, 10, task.every // task.num_envs
@@ -100,6 +101,8 @@ def row(algorithm):
         "SB3": partial(theirs, "stable_baselines3", algorithm),
         "SBX": partial(theirs, "sbx", algorithm),
     }
+    if algorithm == "sac":  # Our preset's network is much smaller than theirs.
+        contenders["SBX with 64 × 64"] = partial(theirs, "sbx", algorithm, "64", "64")
     return Row(f"solve-{algorithm}", "s", 2, contenders, rounds=5)
 
 

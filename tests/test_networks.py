@@ -204,3 +204,9 @@ def test_a_policy_that_was_trained_with_masks_asks_for_them(rng):
     assert policy([0.5], [False, False, True]) == 2
     with pytest.warns(UserWarning, match="may choose illegal actions; pass action_mask="):
         policy([0.5])
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.MultiBinary(2), spaces.Box(-1, 1)])
+def test_an_env_gets_actions_that_it_may_change(space):
+    actions = np.array([space.sample()], np.float32 if isinstance(space, spaces.Box) else np.int64)
+    assert not np.shares_memory(head_for(space).to_env(actions, np), actions)

@@ -216,3 +216,12 @@ def test_a_step_on_weights_in_pieces_equals_one_on_flat_weights(module):
     assert len(jax.tree.leaves(pieces)) > len(jax.tree.leaves(nets))
     found = joined(step(pieces))
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), found, step(nets))
+
+
+def test_a_subclass_of_a_rule_gets_flat_weights():
+    class Own(dqn.DQN):
+        pass
+
+    rule = Own(rule_of(dqn, spaces.Discrete(3), hidden=(128, 128)).network, double=False)
+    nets = nets_in_pieces(rule, rule.init(np.random.default_rng(0)))
+    assert nets.fit.weights.shape == (rule.network.layout.size,)

@@ -328,7 +328,10 @@ def test_a_run_whose_shortness_brought_learning_forward_can_be_extended():
     rb.train("dqn", "CartPole-v1", steps=256, **options)
     result = rb.train("dqn", "CartPole-v1", steps=512, **options)
     assert (result.resumed_at, result.steps) == (256, 512)
-    assert result.run.manifest["config"]["learning_starts"] == 128
+    assert rb.train("dqn", "CartPole-v1", steps=768, **options).run.config["learning_starts"] == 128
+    rb.train("dqn", "CartPole-v1", steps=256, learning_starts=64, **options | {"out": "other"})
+    with pytest.raises(rb.InputError, match="holds another run: it has learning_starts=64"):
+        rb.train("dqn", "CartPole-v1", steps=256, **options | {"out": "other"})
     with pytest.raises(rb.InputError, match="best cannot be chosen from one file"):
         rb.load_policy("run/checkpoints/latest.safetensors", "best")
 
@@ -338,10 +341,23 @@ def test_a_project_that_has_moved_is_evaluated_and_resumed(command, monkeypatch)
     Path("here/code/mine.py").write_text("from toys import Cue\nfrom own_network import Residual")
     own = {"network": "here/code/mine.py:Residual(width=4)", "progress": False}
     rb.train("ppo", "here/code/mine.py:Cue", steps=16, out="here/runs/one", **own)
+    rb.train("ppo", "here/code/mine.py:Cue", steps=32, seed=1, out="here/runs/two", **own)
     Path("here").rename("there")
+    Path("there/runs/mine.py").write_text("raise SystemExit")
     with pytest.warns(UserWarning, match=r"here/code/mine.py is gone; using .*there/code/mine.py"):
         assert command("eval", "there/runs/one", "--episodes", 2)[0] == 0
     with pytest.warns(UserWarning, match="is gone"):
         result = rb.resume("there/runs/one", steps=32)
     assert result.resumed_at == 16
     assert result.run.config["env"].endswith("there/code/mine.py:Cue")
+    assert [group["count"] for group in rb.compare("there/runs").to_dict()["groups"]] == [2]
+
+
+def test_a_teacher_moves_with_its_student():
+    quiet = {"steps": 8, "progress": False, "eval_episodes": 0}
+    teacher = rb.train("dqn", "toys:Cue", out="here/teacher", **quiet).path
+    brief = {"teacher_steps": 8, "offline_updates": 0}
+    rb.train("qdagger", "toys:Cue", teacher=teacher, out="here/student", **brief, **quiet)
+    Path("here").rename("there")
+    with pytest.warns(UserWarning, match="here/teacher is gone"):
+        assert rb.resume("there/student", steps=16).resumed_at == 8

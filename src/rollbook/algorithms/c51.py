@@ -24,11 +24,13 @@ def projected(probs: Any, returns: Any, support: Any) -> Any:
     """
     places = (jnp.clip(returns, support[0], support[-1]) - support[0]) / (support[1] - support[0])
     shares = jnp.maximum(1 - jnp.abs(places.T[:, None] - jnp.arange(len(support))[:, None]), 0)
-    return jnp.einsum("bji,bi->jb", shares, probs.T)
+    return jnp.einsum("bji,bi->jb", shares, probs.T, precision="highest")
 
 
 @dataclass(frozen=True)
 class C51(DQN):
+    layouts = DQN.layouts
+
     def targets(self, next_outputs: Any, next_actions: Any, sample: Sample) -> Any:
         support = self.network.head.support
         probs = jnp.exp(self._log_probs(next_outputs, next_actions))

@@ -31,6 +31,7 @@ from rollbook.settings import Settings
 class Distilling(DQN):
     temperature: float
     wean_share: float
+    layouts = DQN.layouts
 
     def loss(
         self, outputs: Any, targets: Any, sample: Sample, progress: Any

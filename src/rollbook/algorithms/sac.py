@@ -123,6 +123,7 @@ class SAC:
 class DiscreteSAC(SAC):
     entropy_share: float
     draws = 0
+    layouts = SAC.layouts
 
     def expected(
         self, actor: Params, critic: Params, features: Features, masks: Any, noise: Any

@@ -45,7 +45,6 @@ def reconstruction_target(image: Any) -> Any:
 class SACAE(sac.SAC):
     tau: float
     encoder_tau: float
-    layouts = None  # Its steps cut the critic's flat weights.
 
     @cached_property
     def actor_layout(self) -> Layout:

@@ -22,6 +22,7 @@ NOISE_LIMIT = 0.5
 class TD3(ddpg.DDPG):
     target_noise: float
     draws = 1
+    layouts = ddpg.DDPG.layouts
 
     def next_actions(self, of_target_actor: Any, sample: Sample) -> Any:
         """Target policy smoothing, equation 14."""

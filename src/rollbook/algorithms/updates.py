@@ -87,6 +87,7 @@ class Rule(Protocol):
 
     It may have `layouts`: a tree like `nets`, with a `Layout` in place of each network and None
     elsewhere. `step` then gets their weights in `Pieces`, which is quicker if they are wide.
+    A subclass must state it again, since its own steps may need flat weights.
     """
 
     @property
@@ -105,10 +106,10 @@ class Rule(Protocol):
         """Traced. Each statistic is logged as its mean over samples and updates."""
 
 
-def nets_in_pieces(rule: Rule, nets: Any) -> Any:
+def nets_in_pieces(rule: Any, nets: Any) -> Any:
     return jax.tree.map(
         lambda layout, net: in_pieces(layout, net) if layout else net,
-        getattr(rule, "layouts", None),
+        rule.layouts if "layouts" in vars(type(rule)) else None,
         nets,
         is_leaf=lambda node: node is None,
     )

@@ -12,6 +12,7 @@ from rollbook.analysis.configs import BUDGET_KEYS, flattened, origin_of, shown
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.runs.manifest import attempts
+from rollbook.runs.moving import config_as_moved
 from rollbook.runs.reading import RunData, Series, read
 from rollbook.runs.tables import to_rows
 
@@ -94,7 +95,7 @@ def survey(name: str, path: Path, measure: Measure) -> Entry:
     return Entry(
         name,
         path,
-        flattened(data.config),
+        flattened(config_as_moved(data.config, path, loading=False)),
         data.status,
         len(x),
         end,

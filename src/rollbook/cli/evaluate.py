@@ -91,7 +91,7 @@ def _evaluation(arguments: argparse.Namespace) -> Callable[..., Any]:
 def _config(arguments: argparse.Namespace) -> dict[str, Any]:
     """The run's. A checkpoint's file has one only while it lies in its run."""
     from rollbook.runs.folder import RunFolder
-    from rollbook.training.remembering import config_as_moved
+    from rollbook.runs.moving import config_as_moved
 
     folder = RunFolder(arguments.path)
     if (file := folder.path.resolve()).is_file():
@@ -100,4 +100,4 @@ def _config(arguments: argparse.Namespace) -> dict[str, Any]:
             if not arguments.env:
                 raise InputError(f"{arguments.path} is in no run, so it names no env; pass --env")
             return {}
-    return config_as_moved(folder.read_manifest()["config"], folder.path)
+    return config_as_moved(folder.read_manifest()["config"], folder.path, loading=True)

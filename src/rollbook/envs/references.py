@@ -4,10 +4,8 @@ import ast
 import functools
 import importlib
 import importlib.util
-import itertools
 import re
 import sys
-import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -61,21 +59,6 @@ def remembered(code: Any) -> str:
         return f"<{(name or type(code).__name__).rpartition('.')[2].strip('<>')}>"
     lone_file = module.__file__ and "." not in module.__name__ and not hasattr(module, "__path__")
     return f"{module.__file__ if lone_file else module.__name__}:{name}"
-
-
-def relocated(value: Any, run: Path) -> Any:
-    """A run's remembered value. A file that is gone is looked for where it lay beside the run."""
-    if isinstance(value, list):
-        return [relocated(item, run) for item in value]
-    match = isinstance(value, str) and is_reference(value) and re.match(r"(.*?\.py)(:.*)", value)
-    if not match or (old := Path(match[1])).exists():
-        return value
-    tails = [Path(*old.parts[start:]) for start in range(1, len(old.parts))]
-    for folder, tail in itertools.product(run.resolve().parents, tails):
-        if (new := folder / tail).is_file():
-            warnings.warn(f"{old} is gone; using {new}", stacklevel=1)
-            return f"{new}{match[2]}"
-    return value
 
 
 def without_folders(reference: str) -> str:

@@ -76,7 +76,7 @@ class Categorical:
         return (xp.exp(before) * (before - after)).sum(axis=0)
 
     def to_env(self, actions: Any, xp: Any) -> Any:
-        return actions + self.start if self.start else actions
+        return actions + self.start  # A new array, which the env may change.
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from rollbook.sweeps.plan import Job, plan
 from rollbook.training.configure import read_config
 from rollbook.training.stopping import exit_on_sigterm
 
+NO_CLUSTER = {"ray_address": None}
+
 
 def sweep(
     config: Any = None, *, jobs: int | None = None, index: int | None = None, **keywords: Any
@@ -30,8 +32,11 @@ def sweep(
     # With `workers`, the cluster is theirs, and each run's learner stays on this machine.
     theirs = any(job.settings.get("workers") for job in planned)
     cluster = None if theirs else shared.get("ray_address")
-    if cluster:
-        planned = [job._replace(settings=job.settings | {"ray_address": None}) for job in planned]
+    if shared.get("ray_address"):
+        planned = [
+            job if job.settings.get("workers") else job._replace(settings=job.settings | NO_CLUSTER)
+            for job in planned
+        ]
     if index is not None:
         if not 0 <= index < len(planned):
             raise InputError(f"index={index}, but the runs are numbered 0 to {len(planned) - 1}")

@@ -16,6 +16,7 @@ from rollbook.episodes.columns import keyed_by_name
 from rollbook.errors import InputError, RollbookError, RunExistsError, require
 from rollbook.networks.torso import encoder_for
 from rollbook.rollouts.collector import Collector, player_for
+from rollbook.runs.moving import PLACE
 from rollbook.runs.run import Run
 from rollbook.settings import Settings
 from rollbook.sinks.choosing import chosen_sinks
@@ -123,13 +124,15 @@ class Attempt:
         return at
 
     def _open(self, config: dict[str, Any], last: Resumption | None, **outputs: Any) -> Run:
+        path = self.folder()
+        config = config | {PLACE: str(path.absolute())}
         if self.stored is None:
-            return Run(self.folder(), config, **outputs)
+            return Run(path, config, **outputs)
         self.stored.check_unchanged()  # Making the envs took time, and held no lock.
         if last is None:
-            return Run(self.folder(), config, resume="restart", **outputs)
+            return Run(path, config, resume="restart", **outputs)
         try:
-            run = Run(self.folder(), config, resume=last.snapshot.data["run"], **outputs)
+            run = Run(path, config, resume=last.snapshot.data["run"], **outputs)
         except RunExistsError:
             raise
         except InputError as error:

@@ -12,12 +12,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rollbook.envs.references import relocated
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, NoRunError, unknown
 from rollbook.networks.normaliser import Moments
 from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams
 from rollbook.runs.folder import FORMAT_VERSION, PathLike, RunFolder, replacing
+from rollbook.runs.moving import PLACE, config_as_moved
 from rollbook.trees import tree_map
 
 RESUMABLE = "latest", "previous"
@@ -50,7 +50,11 @@ class Checkpoint(NamedTuple):
                 f"the network {named} cannot be built again by name; in Python, pass it to "
                 "rollbook.load_policy as network="
             )
-        return self.policy(named and (own_network or relocated(named, self.path)))
+        folder = RunFolder(self.path.parent.parent)
+        if named and own_network is None and folder.manifest.is_file():
+            config = {PLACE: folder.read_manifest()["config"].get(PLACE), "network": named}
+            named = config_as_moved(config, folder.path, loading=True)["network"]
+        return self.policy(named and (own_network or named))
 
     def learner_state(self, like: Any) -> Any:
         """The saved state, in the structure of `like`."""

@@ -2,11 +2,10 @@
 
 import ast
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from rollbook.envs.recipe import Recipe
-from rollbook.envs.references import is_literal, relocated, remembered
+from rollbook.envs.references import is_literal, remembered
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError
 from rollbook.runs.folder import RunFolder
@@ -41,11 +40,6 @@ def stored_config(algorithm: str, env: Any, settings: Settings, eval_env: Any) -
             for key, value in settings.env_kwargs.items()
         },
     }
-
-
-def config_as_moved(config: Mapping[str, Any], run: Path) -> dict[str, Any]:
-    """With its files where they are now, if the project's folder has moved."""
-    return {key: relocated(value, run) for key, value in config.items()}
 
 
 def stored_settings(config: Mapping[str, Any], but: Collection[str]) -> dict[str, Any]:

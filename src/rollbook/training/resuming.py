@@ -2,16 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from itertools import product, starmap
 from typing import Any, NamedTuple, TypeVar
 
 from rollbook.envs.references import without_folders
 from rollbook.errors import InputError, NoRunError, RunExistsError
 from rollbook.runs.folder import RunFolder
-from rollbook.runs.manifest import jsonable
+from rollbook.runs.manifest import attempts, jsonable
+from rollbook.runs.moving import PLACE, config_as_moved
 from rollbook.settings import PER_ATTEMPT
 from rollbook.training import checkpoints, snapshots
 
-FREE = {*PER_ATTEMPT, "out", "resume", "env_kwargs"}  # `env_literals` stands for the last.
+FREE = {*PER_ATTEMPT, PLACE, "out", "resume", "env_kwargs"}  # `env_literals` stands for the last.
 Outcome = TypeVar("Outcome")
 
 
@@ -38,6 +40,11 @@ class Stored(NamedTuple):
         return int(self.manifest["config"]["steps"])
 
     @property
+    def first_steps(self) -> int:
+        """Before any extension."""
+        return int(attempts(self.manifest)[0].get("config", {}).get("steps", self.steps))
+
+    @property
     def finished(self) -> bool:
         return bool(self.manifest["status"] == "finished")
 
@@ -47,9 +54,10 @@ class Stored(NamedTuple):
 
     def check_same_run(self, *readings: Mapping[str, Any]) -> None:
         """One of these configs must be the stored one. A project's folder may have moved."""
-        config = self.manifest["config"]
+        stored = self.manifest["config"]
+        configs = stored, config_as_moved(stored, self.folder.path, loading=False)
 
-        def differences(asked: Mapping[str, Any]) -> list[str]:
+        def differences(config: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
             asked = jsonable(asked) | {"num_envs": asked["num_envs"] or config["num_envs"]}
             pairs = ((name, config.get(name), asked.get(name)) for name in {**config, **asked})
             return [
@@ -58,7 +66,7 @@ class Stored(NamedTuple):
                 if name not in FREE and _placeless(theirs) != _placeless(ours)
             ]
 
-        if found := min(map(differences, readings), key=len):
+        if found := min(starmap(differences, product(configs, readings)), key=len):
             raise InputError(
                 f"{self.folder.path} holds another run: it has {found[0]}; `rollbook resume` goes "
                 "on with its own settings"

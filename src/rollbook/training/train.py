@@ -13,12 +13,13 @@ from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError
 from rollbook.networks.policy import Policy
 from rollbook.runs.folder import PathLike, RunFolder
+from rollbook.runs.moving import config_as_moved
 from rollbook.runs.reading import RunData, read
 from rollbook.training import checkpoints
 from rollbook.training.attempt import Attempt
 from rollbook.training.configure import checked_settings, configure
 from rollbook.training.loop import Callback
-from rollbook.training.remembering import by_name, config_as_moved, stored_config, stored_settings
+from rollbook.training.remembering import by_name, stored_config, stored_settings
 from rollbook.training.resuming import Stored, from_last_good
 from rollbook.training.tuned import SIGHTS
 
@@ -71,9 +72,11 @@ def train(
             folder.check_unused()
         loop = attempt(None)
     else:
-        # Its default depends on `steps`, which may grow.
-        if "learning_starts" in (config := stored.manifest["config"]):
-            given.setdefault("learning_starts", config["learning_starts"])
+        config = stored.manifest["config"]
+        # A short run brings this default forward, and keeps it when it is extended.
+        as_begun = configure(algorithm, env, given | {"steps": stored.first_steps})
+        if config.get("learning_starts") == as_begun.learning_starts:
+            given["learning_starts"] = as_begun.learning_starts
         # Whether the env gives images is not known until it is made.
         readings = (configure(algorithm, env, given, sight) for sight in SIGHTS)
         stored.check_same_run(*(stored_config(algorithm.name, env, r, eval_env) for r in readings))
@@ -95,7 +98,7 @@ def resume(run: PathLike, *, callback: Callback | None = None, **keywords: Any) 
     `resume="auto"`.
     """
     folder = RunFolder(run)
-    config = config_as_moved(Stored.of(folder).manifest["config"], folder.path)
+    config = config_as_moved(Stored.of(folder).manifest["config"], folder.path, loading=True)
     algorithm, env, eval_env = (
         by_name(config.get(key)) for key in ("algorithm", "env", "eval_env")
     )

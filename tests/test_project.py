@@ -41,7 +41,9 @@ def test_the_python_in_the_docs_runs(page):
     assert list(Path().iterdir()) or page.stem in ("counting", "rollouts")
 
 
-@pytest.mark.parametrize("page", ROOT.glob("docs/trainers/*.md"), ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", sorted(ROOT.glob("docs/trainers/*.md")), ids=lambda page: page.stem
+)
 def test_a_trainers_page_calls_what_the_tested_examples_call(page):
     def calls(code):
         found = (node.func for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call))

@@ -68,6 +68,9 @@ def curve(rows, tag):
 
 @needs("wandb")
 def test_wandb_gets_exact_summaries_even_with_no_iterations():
+    import wandb
+
+    wandb.teardown()  # It keeps the folder of its first use.
     record("wandb", mark=False)
     rows = wandb_history()
     assert (curve(rows, "window/return_mean"), curve(rows, "window/episodes")) == (

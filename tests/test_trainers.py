@@ -439,19 +439,24 @@ def test_rllib_ships_every_episode_from_remote_runners_once():
 RLLIB_TEAMS = """
 import loopback
 loopback.start_ray()
+import time
 import ray
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
-from rollbook.integrations.rllib import callbacks
+from rollbook.integrations.rllib import callbacks, run_of
 config = PPOConfig().environment(MultiAgentCartPole, env_config={"num_agents": 1})
 config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p")
 config.callbacks(callbacks("run"))
 config.env_runners(num_env_runners=1).training(train_batch_size_per_learner=200, num_epochs=1)
 algorithm = config.debugging(seed=0).build_algo()
-for number in range(5):
+for _ in range(2):
     algorithm.train()
-    if number == 1:
-        ray.kill(algorithm.env_runner_group._worker_manager.actors()[1], no_restart=False)
+ray.kill(algorithm.env_runner_group._worker_manager.actors()[1], no_restart=False)
+for _ in range(90):  # Iterations are empty until the runner is back.
+    algorithm.train()
+    if run_of(algorithm).step >= 600:
+        break
+    time.sleep(1)
 """
 
 

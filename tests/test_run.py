@@ -213,8 +213,9 @@ def test_a_killed_run_opens_with_every_flushed_row_once(flushes):
     assert sorted(data.episodes.returns) == [2] * (rows // 2) + [3] * (rows // 3)
 
 
-@pytest.mark.filterwarnings("ignore:.*is damaged at byte")
-def test_a_journal_torn_at_any_byte_opens_and_balances(monkeypatch):
+@pytest.fixture
+def three_commits(monkeypatch):
+    """A live run's journal, its bytes, and where each one-episode commit ends."""
     monkeypatch.setattr(recorder, "FLUSH_SECONDS", 3600)
     with rb.Run("run") as run:
         tracker, ends = run.tracker(1), []
@@ -223,13 +224,19 @@ def test_a_journal_torn_at_any_byte_opens_and_balances(monkeypatch):
             ends.append(run.flush()["offset"])
         journal = next(Path("run/journal").iterdir())
         whole = journal.read_bytes()
-        for size in [*range(0, len(whole), 37), *ends, *(end - 1 for end in ends)]:
-            for tail in (b"", bytes(5000)):
-                journal.write_bytes(whole[:size] + tail)
-                expected = sum(whole[:end] == (whole[:size] + tail)[:end] for end in ends)
-                data = rb.read("run")
-                assert (len(data.episodes), data.books.clock) == (expected, expected)
+        yield journal, whole, ends
         journal.write_bytes(whole)
+
+
+@pytest.mark.filterwarnings("ignore:.*is damaged at byte")
+def test_a_journal_torn_at_any_byte_opens_and_balances(three_commits):
+    journal, whole, ends = three_commits
+    for size in [*range(0, len(whole), 37), *ends, *(end - 1 for end in ends)]:
+        for tail in (b"", bytes(5000)):
+            journal.write_bytes(whole[:size] + tail)
+            expected = sum(whole[:end] == (whole[:size] + tail)[:end] for end in ends)
+            data = rb.read("run")
+            assert (len(data.episodes), data.books.clock) == (expected, expected)
 
 
 @pytest.mark.parametrize("moment", ["_RowGroups.add", "RunFolder.write_manifest", "Path.unlink"])
@@ -340,15 +347,8 @@ def test_what_a_commit_could_not_hold_never_reaches_it():
 
 
 @pytest.mark.parametrize("spoilt", [bytes(8), b"\xff" * 8])
-def test_a_damaged_length_is_not_taken_for_a_torn_tail(spoilt):
-    with rb.Run("run") as run:
-        tracker, ends = run.tracker(1), []
-        for _ in range(3):
-            tracker.step(1, True, False)
-            ends.append(run.flush()["offset"])
-        journal = next(Path("run/journal").iterdir())
-        whole = journal.read_bytes()
-        journal.write_bytes(whole[: ends[0]] + spoilt + whole[ends[0] + 8 :])
-        with pytest.warns(UserWarning, match=f"damaged at byte {ends[0]:,}"):
-            assert len(rb.read("run").episodes) == 1
-        journal.write_bytes(whole)
+def test_a_damaged_length_is_not_taken_for_a_torn_tail(spoilt, three_commits):
+    journal, whole, ends = three_commits
+    journal.write_bytes(whole[: ends[0]] + spoilt + whole[ends[0] + 8 :])
+    with pytest.warns(UserWarning, match=f"damaged at byte {ends[0]:,}"):
+        assert len(rb.read("run").episodes) == 1

@@ -89,11 +89,11 @@ def tracked(make):
 
 
 def opened(name, num_envs):
-    from rollbook.envs.making import open_envs
-    from rollbook.envs.recipe import Recipe
+    from rollbook.envs.config import EnvConfig
+    from rollbook.envs.make import open_envs
 
     return open_envs(
-        Recipe(name, {"num_threads": 1} if name.startswith("ALE") else {}), num_envs, num_envs
+        EnvConfig(name, {"num_threads": 1} if name.startswith("ALE") else {}), num_envs, num_envs
     )
 
 

@@ -9,8 +9,8 @@ from toys import MODES, Scripted, vector
 
 import rollbook as rb
 from rollbook.algorithms import dqn
-from rollbook.envs.making import open_envs
-from rollbook.envs.recipe import Recipe
+from rollbook.envs.config import EnvConfig
+from rollbook.envs.make import open_envs
 from rollbook.replay import buffer, frames
 from rollbook.rollouts.collector import Collector, player_for
 
@@ -48,7 +48,7 @@ class Numbered(gym.Env):
 
 
 def filled(env, num_envs, batches, rows, capacity):
-    envs = open_envs(Recipe(env), num_envs, 1)
+    envs = open_envs(EnvConfig(env), num_envs, 1)
     settings = rb.Settings(buffer_size=capacity, num_envs=num_envs, rollout_steps=rows, hidden=())
     learner = dqn.create(settings, envs.observation_space, envs.action_space)
     actor = learner.policy(learner.init(np.random.default_rng(0), num_envs))

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from rollbook.envs.references import is_reference, remembered, resolve
 from rollbook.errors import InputError, require, unknown
 from rollbook.networks.choices import Categorical
 from rollbook.networks.controls import Controls
 from rollbook.networks.encoder import parts_of
 from rollbook.networks.heads import head_for
+from rollbook.references import is_reference, remembered, resolve
 from rollbook.settings import ALGORITHMS
 
 DISCRETE, BOUNDED = "Discrete actions", "Box actions with finite bounds"

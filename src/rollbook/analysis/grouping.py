@@ -15,8 +15,8 @@ from rollbook.analysis.configs import (
     can_matter,
 )
 from rollbook.analysis.loading import Entry, Measure
-from rollbook.envs.references import without_folders
 from rollbook.errors import unknown
+from rollbook.references import without_folders
 from rollbook.text import natural
 
 Item = TypeVar("Item")

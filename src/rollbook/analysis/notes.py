@@ -6,7 +6,7 @@ from rollbook.analysis.configs import changes_the_task
 from rollbook.analysis.grouping import UNNAMED_ENV, Grouping, split, value_of
 from rollbook.analysis.loading import SLACK, Measure
 from rollbook.analysis.results import ENOUGH_RUNS, Aggregate, EnvResult, RunResult
-from rollbook.envs.references import without_folders
+from rollbook.references import without_folders
 from rollbook.text import MAX_LISTED, counted, listed
 
 SOURCES = ("init_from", "teacher")  # Settings that name another run, often one for each seed.

@@ -28,19 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.analysis.statistics import mean
-    from rollbook.envs.recipe import Recipe
+    from rollbook.envs.config import EnvConfig
     from rollbook.training import checkpoints
     from rollbook.training.configure import checked_settings
-    from rollbook.training.remembering import stored_recipe
+    from rollbook.training.remembering import stored_env_config
 
     checkpoint = checkpoints.load(arguments.path, arguments.checkpoint)
     config, name = _config(arguments), checkpoint.path.stem
     if "eval_env" in config:  # As in training, it takes the env's place and keeps its options.
         config["env"] = config["eval_env"]
-    recipe = Recipe(arguments.env) if arguments.env else stored_recipe(config)
+    env_config = EnvConfig(arguments.env) if arguments.env else stored_env_config(config)
     stored = {"step_cap": config.get("step_cap", STEP_CAP)}
-    options = vars(recipe) | checked_settings(stored, given_settings(arguments))
-    options["env_kwargs"] = {**recipe.env_kwargs, **options["env_kwargs"]}
+    options = vars(env_config) | checked_settings(stored, given_settings(arguments))
+    options["env_kwargs"] = {**env_config.env_kwargs, **options["env_kwargs"]}
     evaluate = _evaluation(arguments)
     with stdout_kept_for(arguments.json):
         episodes = evaluate(
@@ -55,13 +55,13 @@ def run(arguments: argparse.Namespace) -> None:
     mode = "stochastic" if arguments.stochastic else "deterministic"
     interval = list(mean(episodes.returns)[1:]) if summary.count > 1 else None
     if arguments.json:
-        about = {"env": recipe.env, "checkpoint": name, "step": step, "mode": mode}
+        about = {"env": env_config.env, "checkpoint": name, "step": step, "mode": mode}
         print_json(about | summary.to_dict() | {"interval": interval, "returns": episodes.returns})
         return
     print_rows(
         {
             "policy": f"{name}, from step {step:,}, {mode}",
-            "env": recipe.env,
+            "env": env_config.env,
             "env arguments": ", ".join(f"{k}={v!r}" for k, v in options["env_kwargs"].items()),
             "return": summary,
             "95% interval": interval

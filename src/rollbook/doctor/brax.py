@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rollbook.doctor.patient import Patient, Row, fingerprint, wrapper_types
-from rollbook.envs import layers
+from rollbook.envs import wrappers as layers
 from rollbook.envs.functional import choose_rows
 
 NUM_ENVS = 2

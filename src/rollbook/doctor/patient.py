@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from rollbook.envs.layers import walk
+from rollbook.envs.wrappers import walk
 from rollbook.episodes.devices import to_host
 from rollbook.trees import tree_leaves
 

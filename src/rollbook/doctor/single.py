@@ -16,10 +16,10 @@ from rollbook.doctor.patient import (
     wrapper_types,
 )
 from rollbook.doctor.spy import Spy
-from rollbook.envs import layers
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.old_gym import OldGym
+from rollbook.envs.adapters.pettingzoo import check_parallel
 from rollbook.envs.batching import action_mask_in, check_shapes, stacker
-from rollbook.envs.old_gym import OldGym
-from rollbook.envs.pettingzoo import check_parallel
 from rollbook.envs.scoring import RecordScorer
 from rollbook.trees import tree_map
 

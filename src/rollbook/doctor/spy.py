@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rollbook.doctor.patient import fingerprint
-from rollbook.envs.old_gym import five_values, two_values
+from rollbook.envs.adapters.old_gym import five_values, two_values
 from rollbook.episodes.devices import to_host
 
 MAX_SHOWN = 50

@@ -8,13 +8,13 @@ from gymnasium.vector.utils import batch_space
 from rollbook.doctor.autoreset import real_autoreset
 from rollbook.doctor.patient import Patient, Row, fingerprint, is_standard, seeded, wrapper_types
 from rollbook.doctor.spy import Spy
-from rollbook.envs import layers
-from rollbook.envs.ale import AleVector
-from rollbook.envs.conventions import Convention
-from rollbook.envs.envpool import EnvPool
-from rollbook.envs.gym_vector import GymVector, normalised_mode
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.ale import AleVector
+from rollbook.envs.adapters.envpool import EnvPool
+from rollbook.envs.adapters.gymnasium import GymVector, normalised_mode
+from rollbook.envs.adapters.simulators import Simulator
 from rollbook.envs.protocol import HostEnvs
-from rollbook.envs.simulator import Simulator
+from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.episodes.devices import to_host
 from rollbook.trees import tree_leaves, tree_map
 
@@ -40,47 +40,47 @@ class BatchPatient(Patient):
         return Row(step.obs, *outcome, starts, step.score, game_goes_on=done & ~over, idle=idle)
 
     def _resets_late(self) -> bool:
-        convention = getattr(self._envs, "convention", None)
-        return convention is not None and bool(convention.autoreset == "next_step")
+        adapter = getattr(self._envs, "adapter", None)
+        return adapter is not None and bool(adapter.autoreset == "next_step")
 
 
 class VectorPatient(BatchPatient):
     """A user's vector env, played in the mode that it really has."""
 
-    def __init__(self, convention: Convention):
-        env = convention.env
-        self._convention = convention
+    def __init__(self, adapter: VectorEnvAdapter):
+        env = adapter.env
+        self._adapter = adapter
         self._spy: Spy | None = None
         self._repeats = 1
         self._finals_match: list[bool] = []
-        self.declared_limit = convention.time_limit()
+        self.declared_limit = adapter.time_limit()
         self.wrappers = wrapper_types(env)
-        self.seedable = not isinstance(convention, EnvPool | Simulator)
-        self.from_a_library = isinstance(convention, EnvPool | AleVector)
-        if isinstance(convention, GymVector):
-            self._look_inside(convention)
+        self.seedable = not isinstance(adapter, EnvPool | Simulator)
+        self.from_a_library = isinstance(adapter, EnvPool | AleVector)
+        if isinstance(adapter, GymVector):
+            self._look_inside(adapter)
         self._raw: Any = None
         self._gives_finals = False
-        super().__init__(convention.driver({}, owned=False))
-        counts = convention.counts
+        super().__init__(adapter.driver({}, owned=False))
+        counts = adapter.counts
 
         def noting(result: Any) -> Any:
             self._raw = result[0]
             self._gives_finals |= any(str(key).startswith("final_obs") for key in result[-1])
             return counts(result)._replace(restarted=None)  # To be reported, not refused.
 
-        if not isinstance(convention, Simulator):  # Simulators reuse their buffers by design.
-            convention.counts = noting  # type: ignore[method-assign]
+        if not isinstance(adapter, Simulator):  # Simulators reuse their buffers by design.
+            adapter.counts = noting  # type: ignore[method-assign]
 
-    def _look_inside(self, convention: GymVector) -> None:
-        env, inner_names = convention.env, convention.inner_names()[0]
+    def _look_inside(self, adapter: GymVector) -> None:
+        env, inner_names = adapter.env, adapter.inner_names()[0]
         stated = normalised_mode(env.metadata.get("autoreset_mode"))
-        self.declared_mode = stated or convention.autoreset
-        self.real_mode = convention.autoreset = real_autoreset(convention)
+        self.declared_mode = stated or adapter.autoreset
+        self.real_mode = adapter.autoreset = real_autoreset(adapter)
         self.wrappers = [*self.wrappers, *(name.split()[0] for name in inner_names)]
         shaping = filter(layers.shapes, layers.wrapper_names(env) + inner_names)
         self.known_shaping = next((name.split()[0] for name in shaping), None)
-        self.splits_lives = convention.each[0].has_lives
+        self.splits_lives = adapter.each[0].has_lives
         self.seedable = not self.splits_lives and not any("Normalize" in n for n in self.wrappers)
         base = env.unwrapped
         self._spy = Spy(base)
@@ -96,12 +96,12 @@ class VectorPatient(BatchPatient):
         if self._spy:
             self._spy.take()
         row = super().step()
-        convention = self._convention
-        self.has_raw_score = convention.reward in ("raw", "record")
-        if isinstance(convention, AleVector):
-            self.known_shaping = "reward_clipping=True, its default" if convention.clips else None
-            self.splits_lives = convention.restarts_at_deaths
-        if isinstance(convention, GymVector) and convention.autoreset == "same_step":
+        adapter = self._adapter
+        self.has_raw_score = adapter.reward in ("raw", "record")
+        if isinstance(adapter, AleVector):
+            self.known_shaping = "reward_clipping=True, its default" if adapter.clips else None
+            self.splits_lives = adapter.restarts_at_deaths
+        if isinstance(adapter, GymVector) and adapter.autoreset == "same_step":
             self._finals_match += [
                 start == fingerprint(self._last.next_obs, env) for env, start in row.starts.items()
             ]
@@ -109,7 +109,7 @@ class VectorPatient(BatchPatient):
             always_match = self._finals_match[:10] == [True] * 10
             self.lost_finals = floats and always_match and self._gives_finals
         inner = self._spy.take() if self._spy else row.inner_rewards
-        in_sync = getattr(convention, "batch_size", self.num_envs) == self.num_envs
+        in_sync = getattr(adapter, "batch_size", self.num_envs) == self.num_envs
         held = self._raw if in_sync and self._raw is not None else row.held
         return row._replace(held=held, inner_rewards=inner, inner_steps=self._repeats)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rollbook.envs.batching import action_mask_in, check_shapes, rows_where
-from rollbook.envs.conventions import Convention
 from rollbook.envs.protocol import HostEnvs, Start, Step
+from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
@@ -16,14 +16,14 @@ from rollbook.trees import tree_map
 
 
 class VectorDriver(HostEnvs):
-    def __init__(self, convention: Convention, columns: Mapping[str, Column], *, owned: bool):
-        self.convention = convention
-        self.env = convention.env
+    def __init__(self, adapter: VectorEnvAdapter, columns: Mapping[str, Column], *, owned: bool):
+        self.adapter = adapter
+        self.env = adapter.env
         self.originals = [self.env]
-        self.num_envs = convention.num_envs
-        self.observation_space = convention.observation_space
-        self.action_space = convention.action_space
-        self.reward = convention.reward
+        self.num_envs = adapter.num_envs
+        self.observation_space = adapter.observation_space
+        self.action_space = adapter.action_space
+        self.reward = adapter.reward
         self._columns = columns
         self._owned = owned
         self._mask: Array | None = None
@@ -31,20 +31,20 @@ class VectorDriver(HostEnvs):
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
         result = obs, info = self._reset_env(seed)
-        restarted, _ = self.convention.after_reset(None, result)
+        restarted, _ = self.adapter.after_reset(None, result)
         self._done = np.zeros(self.num_envs, bool)
         check_shapes("the env's observation", obs, self.observation_space, (self.num_envs,))
         self._mask = action_mask_in(obs, info)
         return Start(_copied(obs), self._mask, None if restarted is None else ~restarted)
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
-        convention = self.convention
+        adapter = self.adapter
         result = raw_obs, rewards, terminated, truncated, info = self._step_env(actions)
-        counts, view = convention.counts(result), convention.view(result, actions)
-        self.reward = convention.reward
+        counts, view = adapter.counts(result), adapter.view(result, actions)
+        self.reward = adapter.reward
         terminated, truncated = to_host(terminated).astype(bool), to_host(truncated).astype(bool)
         idle = counts.idle
-        if convention.autoreset == "next_step" and not convention.marks_idle:
+        if adapter.autoreset == "next_step" and not adapter.marks_idle:
             idle = self._done
         game_over = to_host(counts.terminated).astype(bool) | to_host(counts.truncated).astype(bool)
         if counts.restarted is not None:  # The game ended a row ago, which only now shows.
@@ -60,9 +60,9 @@ class VectorDriver(HostEnvs):
         next_obs = obs if view.obs is raw_obs else view.obs
         values = _read_columns(self._columns, view, self.num_envs)
         rewards, score = to_host(rewards).copy(), to_host(counts.score).copy()
-        if convention.autoreset == "disabled" and done.any():
+        if adapter.autoreset == "disabled" and done.any():
             result = fresh, info = self.env.reset(options={"reset_mask": done.copy()})
-            convention.after_reset(done, result)
+            adapter.after_reset(done, result)
             obs = rows_where(done, _copied(fresh), obs)
             mask = rows_where(done, self._mask_or_last(fresh, info), mask)
         self._mask = mask

@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from rollbook.envs import layers
-from rollbook.envs.old_gym import OldGym
-from rollbook.envs.recipe import Recipe, check_arguments, errors_explained
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.old_gym import OldGym
+from rollbook.envs.config import EnvConfig, check_arguments, errors_explained
 from rollbook.envs.scoring import RecordScorer, Scorer
 from rollbook.envs.serial import SerialEnvs
 from rollbook.envs.tap import Tap, TapScorer
@@ -18,9 +18,9 @@ from rollbook.errors import InputError, unknown
 MAX_SERIAL_ENVS = 16_384
 
 
-def make_registered(recipe: Recipe) -> gymnasium.Env[Any, Any]:
-    name, keywords = recipe.env, dict(recipe.env_kwargs)
-    limit = recipe.limit(keywords.pop("max_episode_steps", None))
+def make_registered(config: EnvConfig) -> gymnasium.Env[Any, Any]:
+    name, keywords = config.env, dict(config.env_kwargs)
+    limit = config.limit(keywords.pop("max_episode_steps", None))
     with errors_explained(f"cannot make {name}"):
         try:
             spec = gymnasium.registry.get(name)
@@ -37,13 +37,13 @@ def make_registered(recipe: Recipe) -> gymnasium.Env[Any, Any]:
             raise unknown("env", name, gymnasium.registry) from None
 
 
-def limited(env: gymnasium.Env[Any, Any], recipe: Recipe) -> gymnasium.Env[Any, Any]:
-    """Under the recipe's time limit, unless it has that one already."""
-    limit = recipe.limit(own := layers.time_limit(env))
+def limited(env: gymnasium.Env[Any, Any], config: EnvConfig) -> gymnasium.Env[Any, Any]:
+    """Under the configured time limit, unless it has that one already."""
+    limit = config.limit(own := layers.time_limit(env))
     return gymnasium.wrappers.TimeLimit(env, limit) if limit and own is None else env
 
 
-def serial_envs(bases: Iterable[Any], recipe: Recipe, *, ours: bool, owned: bool) -> SerialEnvs:
+def serial_envs(bases: Iterable[Any], config: EnvConfig, *, ours: bool, owned: bool) -> SerialEnvs:
     """`ours` says that no user's wrapper lies inside the bases, so their reward is the raw one."""
     envs: list[gymnasium.Env[Any, Any]] = []
     scorers: list[Scorer | None] = []
@@ -53,14 +53,14 @@ def serial_envs(bases: Iterable[Any], recipe: Recipe, *, ours: bool, owned: bool
         scorer: Scorer | None
         scorer, inner = RecordScorer.of(base)
         each.append(inner)
-        if recipe.wrappers:
+        if config.wrappers:
             tap = Tap(env, scorer)
-            env = recipe.wrap(tap)
+            env = config.wrap(tap)
             scorer = TapScorer(tap, layers.Layers.of(layers.wrapper_names(env)))
-        envs.append(limited(env, recipe))
+        envs.append(limited(env, config))
         scorers.append(scorer)
     own_repeat = layers.action_repeat(env)
-    repeat = recipe.repeat(own_repeat)
+    repeat = config.repeat(own_repeat)
     reward: Reward = "raw" if ours and inner.reward == "seen" else layers.weakest(each)
     added_repeat = 1 if own_repeat else repeat
-    return SerialEnvs(envs, scorers, reward, recipe.columns, added_repeat, owned=owned)
+    return SerialEnvs(envs, scorers, reward, config.columns, added_repeat, owned=owned)

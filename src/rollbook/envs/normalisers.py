@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from rollbook.envs.layers import walk_with_sub_envs
+from rollbook.envs.wrappers import walk_with_sub_envs
 from rollbook.errors import InputError
 
 

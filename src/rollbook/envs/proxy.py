@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from rollbook.envs.layers import walk_with_sub_envs
+from rollbook.envs.wrappers import walk_with_sub_envs
 from rollbook.episodes.tracker import Tracker
 
 

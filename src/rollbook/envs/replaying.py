@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.layers import splits_lives, wrapper_names
 from rollbook.envs.protocol import Start
 from rollbook.envs.serial import SerialEnvs
+from rollbook.envs.wrappers import splits_lives, wrapper_names
 from rollbook.episodes.table import Array
 from rollbook.trees import tree_leaves
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rollbook.envs.layers import Layers, is_recorder, walk, wrapper_names
+from rollbook.envs.wrappers import Layers, is_recorder, walk, wrapper_names
 from rollbook.episodes.table import Array
 
 

@@ -9,10 +9,10 @@ import gymnasium
 import numpy as np
 
 from rollbook.envs.batching import action_mask_in, check_shapes, stacker, unstack
-from rollbook.envs.layers import walk
 from rollbook.envs.protocol import HostEnvs, Start, Step
 from rollbook.envs.repeat import over_repeats
 from rollbook.envs.scoring import Scorer
+from rollbook.envs.wrappers import walk
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array

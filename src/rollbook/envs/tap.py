@@ -4,8 +4,8 @@ from typing import Any
 
 import gymnasium
 
-from rollbook.envs.layers import Layers
 from rollbook.envs.scoring import Lives, Scorer
+from rollbook.envs.wrappers import Layers
 
 
 class Tap(gymnasium.Wrapper[Any, Any, Any, Any]):

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from rollbook.envs.kinds import compiled_adapter, vector_convention
-from rollbook.envs.layers import comes_from, wrapper_classes
-from rollbook.envs.pettingzoo import TrackedTeam, team_columns
-from rollbook.envs.pools import Pool
+from rollbook.envs.adapters.pettingzoo import TrackedTeam, team_columns
+from rollbook.envs.adapters.pools import Pool
+from rollbook.envs.detect import compiled_adapter, vector_adapter
 from rollbook.envs.proxy import Tracked
 from rollbook.envs.scoring import RecordScorer
-from rollbook.envs.tracked import TrackedEnv, TrackedPool, TrackedVector
+from rollbook.envs.track import TrackedEnv, TrackedPool, TrackedVector
+from rollbook.envs.wrappers import comes_from, wrapper_classes
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.tracker import Tracker
@@ -29,10 +29,10 @@ def tracked(env: Any, make_tracker: MakeTracker, columns: ColumnSpecs | None) ->
     if comes_from(env, "pettingzoo"):
         tracker = make_tracker(1, "disabled", team_columns(env, columns), lambda: "seen")
         return TrackedTeam(env, tracker)
-    if convention := vector_convention(env):
-        mode = "same_step" if convention.marks_idle else convention.autoreset
-        tracker = make_tracker(convention.num_envs, mode, columns, lambda: convention.reward)
-        return (TrackedPool if isinstance(convention, Pool) else TrackedVector)(convention, tracker)
+    if adapter := vector_adapter(env):
+        mode = "same_step" if adapter.marks_idle else adapter.autoreset
+        tracker = make_tracker(adapter.num_envs, mode, columns, lambda: adapter.reward)
+        return (TrackedPool if isinstance(adapter, Pool) else TrackedVector)(adapter, tracker)
     scorer, layers = RecordScorer.of(env)
     tracker = make_tracker(1, _single_autoreset(env), columns, lambda: layers.reward)
     return TrackedEnv(env, tracker, scorer)

@@ -13,13 +13,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs import layers
-from rollbook.envs.ale import frame_skip
-from rollbook.envs.envpool import check_can_draw_mujoco
-from rollbook.envs.envpool_repeat import RepeatingPool
-from rollbook.envs.making import open_envs
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.ale import frame_skip
+from rollbook.envs.adapters.envpool import check_can_draw_mujoco
+from rollbook.envs.adapters.envpool_repeat import RepeatingPool
+from rollbook.envs.config import EnvConfig
+from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import HostEnvs, Step
-from rollbook.envs.recipe import Recipe
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.networks.encoder import Part
@@ -100,7 +100,7 @@ class RenderedTogether(Camera):
 class RenderedByPool(Camera):
     def __init__(self, driver: Any, name: Any):
         self._driver = driver  # Its pool is made anew for each seed.
-        pool, repeat = driver.convention.base, 1
+        pool, repeat = driver.adapter.base, 1
         if isinstance(pool, RepeatingPool):
             pool, repeat = pool.pool, pool.repeat
         if any("mujoco" in kind.__module__ for kind in type(pool).__mro__):
@@ -117,7 +117,7 @@ class RenderedByPool(Camera):
 
     def frame(self, env: int, obs: Any) -> Any:
         try:
-            return self._driver.convention.base.render([env])[0]
+            return self._driver.adapter.base.render([env])[0]
         except RuntimeError as error:
             if "render not implemented" in str(error) or "render_mode" in str(error):
                 return None
@@ -127,10 +127,10 @@ class RenderedByPool(Camera):
 class AtariTwin(Camera):
     """ale-py's vector env cannot draw, so a twin that sees the whole screen plays along."""
 
-    def __init__(self, recipe: Recipe, count: int):
-        twin = replace(recipe, env_kwargs={**recipe.env_kwargs, **ATARI_SCREEN}, columns={})
+    def __init__(self, env_config: EnvConfig, count: int):
+        twin = replace(env_config, env_kwargs={**env_config.env_kwargs, **ATARI_SCREEN}, columns={})
         self._twin: Any = open_envs(twin, count, count)
-        self.fps = ATARI_FPS / frame_skip(recipe)
+        self.fps = ATARI_FPS / frame_skip(env_config)
 
     def frame(self, env: int, obs: Any) -> Any:
         return self._screens[env, 0]

@@ -11,15 +11,15 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from rollbook.envs.ale import AleVector
+from rollbook.envs.adapters.ale import AleVector
+from rollbook.envs.adapters.envpool import EnvPool
+from rollbook.envs.config import EnvConfig, takes_any_keyword
 from rollbook.envs.driver import VectorDriver
-from rollbook.envs.envpool import EnvPool
-from rollbook.envs.making import is_name
+from rollbook.envs.make import is_name
 from rollbook.envs.protocol import HostEnvs
-from rollbook.envs.recipe import Recipe, takes_any_keyword
-from rollbook.envs.references import resolve
 from rollbook.envs.serial import SerialEnvs
 from rollbook.filming import cameras
+from rollbook.references import resolve
 
 
 @contextmanager
@@ -37,11 +37,11 @@ def headless() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def drawing(recipe: Recipe) -> Recipe:
+def drawing(env_config: EnvConfig) -> EnvConfig:
     """With `render_mode="rgb_array"`, if whatever makes the env takes it."""
-    if "render_mode" in recipe.env_kwargs or _takes_render_mode(recipe.env):
-        return replace(recipe, env_kwargs={**recipe.env_kwargs, "render_mode": "rgb_array"})
-    return recipe
+    if "render_mode" in env_config.env_kwargs or _takes_render_mode(env_config.env):
+        return replace(env_config, env_kwargs={**env_config.env_kwargs, "render_mode": "rgb_array"})
+    return env_config
 
 
 def _takes_render_mode(env: Any) -> bool:
@@ -70,19 +70,19 @@ def _maker(env: Any) -> Any:
     return None if entry.startswith("ale_py.") else load_env_creator(entry)
 
 
-def own_camera(envs: HostEnvs, recipe: Recipe, count: int) -> cameras.Camera | None:
+def own_camera(envs: HostEnvs, env_config: EnvConfig, count: int) -> cameras.Camera | None:
     """The envs' own way to draw the first `count` of them, if they may have one."""
     if isinstance(envs, SerialEnvs):
-        return cameras.Rendered(envs.envs[:count], recipe.action_repeat, sees_last_state=True)
+        return cameras.Rendered(envs.envs[:count], env_config.action_repeat, sees_last_state=True)
     if not isinstance(envs, VectorDriver):
         from rollbook.filming.compiled import InspectedEnvs
 
         return envs.camera() if isinstance(envs, InspectedEnvs) else None
-    if isinstance(envs.convention, EnvPool):
-        return cameras.RenderedByPool(envs, recipe.env)
-    if isinstance(envs.convention, AleVector):
-        return cameras.AtariTwin(recipe, count) if is_name(recipe.env) else None
-    waits = envs.convention.autoreset == "next_step"
+    if isinstance(envs.adapter, EnvPool):
+        return cameras.RenderedByPool(envs, env_config.env)
+    if isinstance(envs.adapter, AleVector):
+        return cameras.AtariTwin(env_config, count) if is_name(env_config.env) else None
+    waits = envs.adapter.autoreset == "next_step"
     if singles := getattr(envs.env.unwrapped, "envs", None):
         return cameras.Rendered(singles[:count], None, waits)
     if getattr(envs.env, "render_mode", None) == "rgb_array":

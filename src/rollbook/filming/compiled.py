@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rollbook.envs.brax import BraxDynamics
+from rollbook.envs.adapters.brax import BraxDynamics
 from rollbook.envs.functional import FunctionalEnvs
 from rollbook.filming.cameras import Camera, namesake_fps
 from rollbook.rollouts.compiled import SteppedEnvs

@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rollbook.envs.config import EnvConfig, errors_explained
 from rollbook.envs.protocol import HostEnvs, Start, Step
-from rollbook.envs.recipe import Recipe, errors_explained
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require
 from rollbook.filming.cameras import Camera, Observed
@@ -21,11 +21,16 @@ from rollbook.rollouts.players import game_over
 class Filmed(HostEnvs):
     """An `Evaluator` resets once a round, in which env i plays the round's episode i."""
 
-    def __init__(self, envs: HostEnvs, recipe: Recipe, reels: Reels, episodes: int):
+    def __init__(self, envs: HostEnvs, env_config: EnvConfig, reels: Reels, episodes: int):
         self.num_envs, self.reward = envs.num_envs, envs.reward
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self.camera: Camera | None = None
-        self._envs, self._recipe, self._reels, self._episodes = envs, recipe, reels, episodes
+        self._envs, self._env_config, self._reels, self._episodes = (
+            envs,
+            env_config,
+            reels,
+            episodes,
+        )
         self._first = -envs.num_envs
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
@@ -55,7 +60,7 @@ class Filmed(HostEnvs):
 
     def _prepare(self, seed: int, obs: Any) -> None:
         if self._first == 0:
-            self.camera = own_camera(self._envs, self._recipe, len(self._rolling))
+            self.camera = own_camera(self._envs, self._env_config, len(self._rolling))
         if self.camera:
             self.camera.reset(seed)
         if self._first or (self.camera and _picture(self.camera.frame(0, obs)) is not None):

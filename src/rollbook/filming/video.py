@@ -4,7 +4,7 @@ from contextlib import closing
 from numbers import Real
 from typing import Any
 
-from rollbook.envs.making import open_envs
+from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.episodes.table import Episodes
@@ -12,7 +12,7 @@ from rollbook.errors import InputError, require
 from rollbook.filming.choosing import drawing, headless
 from rollbook.filming.filmed import Filmed
 from rollbook.filming.reels import Reels
-from rollbook.rollouts.arguments import check_counts, recipe_for
+from rollbook.rollouts.arguments import check_counts, env_config_for
 from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
 from rollbook.rollouts.policies import as_actor
 from rollbook.runs.folder import PathLike
@@ -49,13 +49,13 @@ def record_video(
     from rollbook.filming.encoding import WRITERS
 
     with headless(), closing(Reels(path)) as reels:
-        recipe = drawing(recipe_for(env, columns, env_options))
+        env_config = drawing(env_config_for(env, columns, env_options))
         with (
-            closing(open_envs(recipe, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs,
-            closing(Filmed(_hosted(envs), recipe, reels, video_episodes or episodes)) as filmed,
+            closing(open_envs(env_config, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs,
+            closing(Filmed(_hosted(envs), env_config, reels, video_episodes or episodes)) as filmed,
         ):
             actor = as_actor(policy, deterministic)
-            played = Evaluator(filmed, recipe.columns, step_cap)(actor, episodes, seed)
+            played = Evaluator(filmed, env_config.columns, step_cap)(actor, episodes, seed)
         assert filmed.camera
         with writing(path) as output:
             WRITERS[path.suffix.lower()](reels, output.name, float(video_fps or filmed.camera.fps))

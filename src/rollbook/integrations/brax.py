@@ -10,8 +10,8 @@ from brax.envs.base import Wrapper
 from brax.envs.wrappers import training
 from jax.experimental import io_callback
 
-from rollbook.envs import layers
-from rollbook.envs.brax import REPLACED
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.brax import REPLACED
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError

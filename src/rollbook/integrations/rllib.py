@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
-from rollbook.envs.gym_vector import GymVector
+from rollbook.envs.adapters.gymnasium import GymVector
 from rollbook.envs.scoring import RecordScorer
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Episodes
@@ -66,10 +66,10 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self._scorers: list[RecordScorer] = []
         self._teams = env_runner.config.is_multi_agent
         if not self._teams and isinstance(env, gymnasium.vector.VectorEnv):
-            convention = GymVector(env)
-            self._reward = convention.reward
-            if any(layers.uses_record for layers in convention.each):
-                self._scorers = [RecordScorer(layers) for layers in convention.each]
+            adapter = GymVector(env)
+            self._reward = adapter.reward
+            if any(layers.uses_record for layers in adapter.each):
+                self._scorers = [RecordScorer(layers) for layers in adapter.each]
 
     def on_episode_start(self, *, env_index: int, **_: Any) -> None:
         self._starts[env_index] = not self._between_lives[env_index]

@@ -9,13 +9,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-from rollbook.envs.layers import walk
-from rollbook.envs.making import open_envs
+from rollbook.envs.adapters.sb3 import VecEnv
+from rollbook.envs.config import EnvConfig
+from rollbook.envs.make import open_envs
+from rollbook.envs.monitor import EpisodeMonitor
 from rollbook.envs.normalisers import normalisers_in
-from rollbook.envs.recipe import Recipe
-from rollbook.envs.sb3 import VecEnv
-from rollbook.envs.tracked import watcher_of
-from rollbook.envs.watcher import Watcher
+from rollbook.envs.track import watcher_of
+from rollbook.envs.wrappers import walk
 from rollbook.episodes.columns import ColumnSpecs
 from rollbook.episodes.summary import Summary
 from rollbook.errors import InputError
@@ -32,7 +32,7 @@ class _Memory:
     """What outlasts one callback, as each call of `learn` may be given a new one."""
 
     def __init__(self, run: Run):
-        self.watcher: Watcher | None = None
+        self.watcher: EpisodeMonitor | None = None
         self.best = -math.inf
         if run.attempt and (run.folder.checkpoints / BEST).exists():
             earlier = read(run.path).evaluations.group_by("evaluation").values()
@@ -92,10 +92,10 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         # An interrupted `learn` leaves its writer behind.
         outputs[:] = [*(each for each in outputs if not isinstance(each, _Writer)), self._writer]
 
-    def _follow(self, env: Any) -> Watcher:
+    def _follow(self, env: Any) -> EpisodeMonitor:
         """What counts this env's steps, brought up to date with what `learn` has done."""
         watcher = self._memory.watcher
-        if watcher is None or watcher.convention.env is not env:
+        if watcher is None or watcher.adapter.env is not env:
             if watcher is not None:
                 watcher.cut_episodes()
             watcher = self._memory.watcher = watcher_of(self.run.track(env, self._columns))
@@ -145,7 +145,7 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
 
 def _checked_eval_env(source: Any, training_env: Any) -> Any:
     """Refuse now what would fail, or score wrongly, at the first evaluation."""
-    with closing(open_envs(Recipe(source), None, 1)) as envs:
+    with closing(open_envs(EnvConfig(source), None, 1)) as envs:
         built = list(envs.originals)
         if any(layer is training_env for env in built for layer in walk(env)):
             raise InputError(

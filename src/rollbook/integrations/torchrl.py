@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.layers import class_names
 from rollbook.envs.proxy import Proxy
+from rollbook.envs.wrappers import class_names
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.recipe import check_arguments
-from rollbook.envs.references import remembered, resolve
+from rollbook.envs.config import check_arguments
 from rollbook.errors import InputError, require
 from rollbook.networks.encoder import Encoder, Features, pixels
 from rollbook.networks.layout import Params, Shapes
+from rollbook.references import remembered, resolve
 
 
 class Custom:

@@ -7,13 +7,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs.references import is_reference
 from rollbook.errors import InputError, unknown
 from rollbook.networks.cnn import CNN, KINDS, NATURE_MIN_SIDE
 from rollbook.networks.custom import Custom
 from rollbook.networks.encoder import Encoder, Features
 from rollbook.networks.layout import Params, Shapes
 from rollbook.networks.lstm import LSTM
+from rollbook.references import is_reference
 
 NETWORKS = ("auto", "mlp", *KINDS)
 

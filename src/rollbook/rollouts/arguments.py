@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.recipe import Recipe
+from rollbook.envs.config import EnvConfig
 from rollbook.episodes.columns import ColumnSpecs, parse_columns
 from rollbook.errors import InputError, unknown
 from rollbook.settings import ENV_SETTINGS
@@ -19,9 +19,9 @@ def check_counts(seed: Any, **counts: Any) -> None:
             raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
 
 
-def recipe_for(env: Any, columns: ColumnSpecs | None, options: dict[str, Any]) -> Recipe:
+def env_config_for(env: Any, columns: ColumnSpecs | None, options: dict[str, Any]) -> EnvConfig:
     for name in options.keys() - set(ENV_SETTINGS):
         raise unknown("option", name, (*ENV_SETTINGS, "episodes", "steps", "num_envs", "seed"))
     check_counts(0, **{name: options.get(name) for name in ("max_episode_steps", "action_repeat")})
     given = {name: value for name, value in options.items() if value is not None}
-    return Recipe(env, columns=parse_columns(columns), **given)
+    return EnvConfig(env, columns=parse_columns(columns), **given)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.making import open_envs
+from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import first_seed
 from rollbook.episodes.columns import ColumnSpecs, keyed_by_name
 from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import unknown
-from rollbook.rollouts.arguments import check_counts, recipe_for
+from rollbook.rollouts.arguments import check_counts, env_config_for
 from rollbook.rollouts.batch import Batch, Rollout
 from rollbook.rollouts.collector import BATCH_MODES, Collector, player_for
 from rollbook.rollouts.policies import as_actor
@@ -43,11 +43,11 @@ def collect(
     if batch_mode not in BATCH_MODES:
         raise unknown("batch_mode", batch_mode, BATCH_MODES)
     whole = batch_mode == "complete_episodes"
-    recipe = recipe_for(env, columns, env_options)
-    with closing(open_envs(recipe, num_envs, 1)) as envs:
+    env_config = env_config_for(env, columns, env_options)
+    with closing(open_envs(env_config, num_envs, 1)) as envs:
         actor = as_actor(policy, deterministic, on_device=envs.on_device)
         width = envs.num_envs
-        tracker = Tracker(width, columns=keyed_by_name(recipe.columns))
+        tracker = Tracker(width, columns=keyed_by_name(env_config.columns))
         collector = Collector(player_for(envs, actor), tracker, np.random.default_rng([seed, 1]))
         collector.reset(actor, first_seed(seed), seed_each_episode=True)
         stubs = np.flatnonzero(collector.partial & whole)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.pettingzoo import Team
+from rollbook.envs.adapters.pettingzoo import Team
 from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs, Step
 from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker

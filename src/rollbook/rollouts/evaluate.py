@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.making import open_envs
-from rollbook.envs.pettingzoo import Team
+from rollbook.envs.adapters.pettingzoo import Team
+from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.episodes.columns import ColumnSpecs, keyed_by_name
 from rollbook.episodes.table import Context, Episodes
 from rollbook.episodes.tracker import Tracker
-from rollbook.rollouts.arguments import check_counts, recipe_for
+from rollbook.rollouts.arguments import check_counts, env_config_for
 from rollbook.rollouts.collector import Collector, player_for
 from rollbook.rollouts.players import Player
 from rollbook.rollouts.policies import Actor, as_actor
@@ -40,14 +40,14 @@ def evaluate(
     error, so that an env that never ends cannot hang the program.
     """
     check_counts(seed, episodes=episodes, num_envs=num_envs, step_cap=step_cap)
-    recipe = recipe_for(env, columns, env_options)
-    with closing(open_envs(recipe, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs:
+    env_config = env_config_for(env, columns, env_options)
+    with closing(open_envs(env_config, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs:
         if isinstance(envs, Team):
             return play_team(
-                policy, envs.env, episodes, seed, recipe.columns, step_cap, deterministic
+                policy, envs.env, episodes, seed, env_config.columns, step_cap, deterministic
             )
         actor = as_actor(policy, deterministic, on_device=envs.on_device)
-        return Evaluator(envs, recipe.columns, step_cap)(actor, episodes, seed)
+        return Evaluator(envs, env_config.columns, step_cap)(actor, episodes, seed)
 
 
 class Evaluator:

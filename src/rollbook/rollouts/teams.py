@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from rollbook.envs.adapters.pettingzoo import TrackedTeam, team_columns
 from rollbook.envs.batching import stacker, unstack
-from rollbook.envs.pettingzoo import TrackedTeam, team_columns
 from rollbook.envs.protocol import first_seed
 from rollbook.episodes.columns import Column
 from rollbook.episodes.table import Episodes

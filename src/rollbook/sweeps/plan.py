@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollbook.algorithms.catalogue import Algorithm
-from rollbook.envs.references import is_literal, remembered, without_folders
 from rollbook.errors import InputError
+from rollbook.references import is_literal, remembered, without_folders
 from rollbook.settings import applies
 from rollbook.training.configure import checked_settings
 

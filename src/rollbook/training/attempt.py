@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from rollbook.algorithms.catalogue import Algorithm
-from rollbook.envs.references import remembered, without_folders
 from rollbook.episodes.columns import keyed_by_name
 from rollbook.errors import InputError, RollbookError, RunExistsError, require
 from rollbook.networks.torso import encoder_for
+from rollbook.references import remembered, without_folders
 from rollbook.rollouts.collector import Collector, player_for
 from rollbook.runs.moving import PLACE
 from rollbook.runs.run import Run
@@ -26,7 +26,7 @@ from rollbook.training.caching import keep_compiled_programs
 from rollbook.training.configure import configure
 from rollbook.training.loop import Callback, Loop, Position
 from rollbook.training.opening import Opening
-from rollbook.training.remembering import recipe_of, stored_config
+from rollbook.training.remembering import env_config_of, stored_config
 from rollbook.training.resuming import Resumption, Stored, UnusableError
 from rollbook.training.saver import Saver
 from rollbook.training.stopping import StopRequest
@@ -60,17 +60,17 @@ class Attempt:
 
     def _train(self, last: Resumption | None, stop_request: StopRequest, stack: ExitStack) -> Loop:
         algorithm, settings = self.algorithm, configure(self.algorithm, self.env, self.given)
-        recipe, sinks = recipe_of(self.env, settings), chosen_sinks(settings.sinks)
+        env_config, sinks = env_config_of(self.env, settings), chosen_sinks(settings.sinks)
         at = self._position(last, settings)
         keep_compiled_programs()
         maker = setup.EnvMaker(settings, stack)
-        envs = maker.for_training(recipe)
+        envs = maker.for_training(env_config)
         algorithm.check_suits(envs.observation_space, envs.action_space)
         sight = sight_of(encoder_for(envs.observation_space, settings.network))
         settings = configure(algorithm, self.env, self.given, sight)
         settings = dataclasses.replace(settings, num_envs=envs.num_envs)
         config = stored_config(algorithm.name, self.env, settings, self.eval_env)
-        evaluator = maker.evaluator(recipe, self.eval_env, envs)
+        evaluator = maker.evaluator(env_config, self.eval_env, envs)
         if evaluator and evaluator.envs is envs:
             settings = dataclasses.replace(settings, eval_every=0)
 
@@ -98,7 +98,7 @@ class Attempt:
         kept = run.attempt or begun.offline
         stack.callback(lambda: None if run.step or kept else run.folder.discard())
         stack.enter_context(run)
-        columns = keyed_by_name(recipe.columns)
+        columns = keyed_by_name(env_config.columns)
         tracker = run.tracker(
             envs.num_envs, columns=columns, reward=envs.reward, continues=bool(last)
         )

@@ -1,7 +1,7 @@
 """What training refuses, before it makes a run folder."""
 
-from rollbook.envs.layers import walk
 from rollbook.envs.protocol import Envs
+from rollbook.envs.wrappers import walk
 from rollbook.errors import InputError
 from rollbook.networks.policy import Policy
 from rollbook.settings import Settings

@@ -4,17 +4,17 @@ import ast
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from rollbook.envs.recipe import Recipe
-from rollbook.envs.references import is_literal, remembered
+from rollbook.envs.config import EnvConfig
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError
+from rollbook.references import is_literal, remembered
 from rollbook.runs.folder import RunFolder
 from rollbook.settings import FIELDS, Settings, applies
 
 
-def recipe_of(env: Any, settings: Settings) -> Recipe:
+def env_config_of(env: Any, settings: Settings) -> EnvConfig:
     limits = settings.max_episode_steps, settings.action_repeat
-    return Recipe(
+    return EnvConfig(
         env, settings.env_kwargs, settings.wrappers, *limits, parse_columns(settings.columns)
     )
 
@@ -71,7 +71,7 @@ def _teacher(teacher: Any) -> str:
     return str(RunFolder(teacher).path) if isinstance(teacher, str) else remembered(teacher)
 
 
-def stored_recipe(config: Mapping[str, Any]) -> Recipe:
+def stored_env_config(config: Mapping[str, Any]) -> EnvConfig:
     if "env_literals" not in config:
         raise InputError("this run was not trained by Rollbook, so it names no env; pass --env")
     for text in (config["env"], *config["wrappers"], *config["env_literals"].values()):
@@ -80,7 +80,7 @@ def stored_recipe(config: Mapping[str, Any]) -> Recipe:
                 f"the run's env was made with {text}, which cannot be built again by name; "
                 "pass --env, or use rollbook.evaluate in Python"
             )
-    return Recipe(
+    return EnvConfig(
         config["env"],
         {key: ast.literal_eval(text) for key, text in config["env_literals"].items()},
         config["wrappers"],

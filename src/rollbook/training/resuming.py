@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from itertools import product, starmap
 from typing import Any, NamedTuple, TypeVar
 
-from rollbook.envs.references import without_folders
 from rollbook.errors import InputError, NoRunError, RunExistsError
+from rollbook.references import without_folders
 from rollbook.runs.folder import RunFolder
 from rollbook.runs.manifest import attempts, jsonable
 from rollbook.runs.moving import PLACE, config_as_moved

@@ -9,10 +9,10 @@ import numpy as np
 
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.algorithms.learner import Learner
-from rollbook.envs.making import is_ready, open_envs
+from rollbook.envs.config import EnvConfig, check_arguments
+from rollbook.envs.make import is_ready, open_envs
 from rollbook.envs.normalisers import refuse_normalisers
 from rollbook.envs.protocol import Envs, first_seed
-from rollbook.envs.recipe import Recipe, check_arguments
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError, NonFiniteError, require
 from rollbook.networks.policy import Policy
@@ -39,16 +39,16 @@ class EnvMaker:
         elif settings.ray_address:
             raise InputError("ray_address cannot take effect without workers")
 
-    def for_training(self, recipe: Recipe) -> Envs:
+    def for_training(self, env_config: EnvConfig) -> Envs:
         settings = self._settings
         usual = max(NUM_ENVS, settings.workers)
-        envs = self._open(recipe, settings.num_envs, usual, for_training=True)
+        envs = self._open(env_config, settings.num_envs, usual, for_training=True)
         self._stack.callback(envs.close)
         refuse_team(envs)
         refuse_normalisers(envs.originals[:1])
         return envs
 
-    def evaluator(self, recipe: Recipe, eval_env: Any, training: Envs) -> Evaluator | None:
+    def evaluator(self, env_config: EnvConfig, eval_env: Any, training: Envs) -> Evaluator | None:
         settings, why_not = self._settings, None
         if not settings.eval_episodes:
             why_not = "eval_episodes is 0"
@@ -56,19 +56,19 @@ class EnvMaker:
             # A process may have only one simulator, so it is evaluated in, once training is over.
             why = "a simulator is evaluated only at the end"
             checks.check_nothing_needs_evaluation(settings, why)
-            return Evaluator(training, recipe.columns, settings.step_cap)
-        elif eval_env is None and is_ready(recipe.env):
+            return Evaluator(training, env_config.columns, settings.step_cap)
+        elif eval_env is None and is_ready(env_config.env):
             why_not = "evaluating in the ready env would disturb training; pass eval_env"
         if why_not:
             checks.check_nothing_needs_evaluation(settings, why_not)
             return None
-        if eval_env is not None and (is_ready(eval_env) or is_ready(recipe.env)):
-            recipe = Recipe(eval_env, columns=recipe.columns)
+        if eval_env is not None and (is_ready(eval_env) or is_ready(env_config.env)):
+            env_config = EnvConfig(eval_env, columns=env_config.columns)
         elif eval_env is not None:
-            recipe = dataclasses.replace(recipe, env=eval_env)
-        envs = self._open(recipe, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
+            env_config = dataclasses.replace(env_config, env=eval_env)
+        envs = self._open(env_config, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
         self._stack.callback(envs.close)
-        return Evaluator(envs, recipe.columns, settings.step_cap)
+        return Evaluator(envs, env_config.columns, settings.step_cap)
 
 
 def make_learner(algorithm: Algorithm, settings: Settings, envs: Envs) -> Learner:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.algorithms.catalogue import Algorithm
-from rollbook.envs.references import remembered, without_folders
 from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError
 from rollbook.networks.policy import Policy
+from rollbook.references import remembered, without_folders
 from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.runs.moving import config_as_moved
 from rollbook.runs.reading import RunData, read

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from rollbook.envs.making import is_name
+from rollbook.envs.make import is_name
 from rollbook.networks.encoder import Encoder
 from rollbook.settings import FIELDS
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from rollbook.envs.recipe import Recipe
+from rollbook.envs.config import EnvConfig
 from rollbook.errors import InputError, RollbookError
 from rollbook.workers.cluster import connected
 from rollbook.workers.remote import RemoteEnvs
@@ -32,13 +32,18 @@ class Pool:
         self._opened = 0
 
     def open_envs(
-        self, recipe: Recipe, num_envs: int | None, default: int, *, for_training: bool = False
+        self,
+        env_config: EnvConfig,
+        num_envs: int | None,
+        default: int,
+        *,
+        for_training: bool = False,
     ) -> RemoteEnvs:
-        """As `envs.making.open_envs`, shared out over the workers."""
+        """As `envs.make.open_envs`, shared out over the workers."""
         count = num_envs or default
         if for_training and count < self.size:
             raise InputError(f"workers={self.size} needs as many envs, but num_envs is {count}")
-        source = portable(recipe)
+        source = portable(env_config)
         self.share_code()
         self._opened += 1
         return RemoteEnvs(self, self._opened, source, count, for_training)

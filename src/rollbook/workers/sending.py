@@ -9,19 +9,19 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from rollbook.envs.making import is_name, is_ready
-from rollbook.envs.recipe import Recipe
-from rollbook.envs.references import import_own, resolve
+from rollbook.envs.config import EnvConfig
+from rollbook.envs.make import is_name, is_ready
 from rollbook.errors import InputError
+from rollbook.references import import_own, resolve
 
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def portable(recipe: Recipe) -> tuple[Recipe, Any, list[str]]:
-    """The recipe with code in place of names, any registered spec, and the user's folders."""
-    if is_ready(recipe.env):
+def portable(env_config: EnvConfig) -> tuple[EnvConfig, Any, list[str]]:
+    """The config with code in place of names, any registered spec, and the user's folders."""
+    if is_ready(env_config.env):
         raise InputError("workers make their own envs; give a name or a function, not a ready env")
-    env, spec = recipe.env, None
+    env, spec = env_config.env, None
     if is_name(env):
         module, _, env = env.rpartition(":")
         if module:
@@ -33,9 +33,9 @@ def portable(recipe: Recipe) -> tuple[Recipe, Any, list[str]]:
             spec = dataclasses.replace(spec, entry_point=creator)
     elif isinstance(env, str):
         env = resolve(env)
-    wrappers = [resolve(each) if isinstance(each, str) else each for each in recipe.wrappers]
+    wrappers = [resolve(each) if isinstance(each, str) else each for each in env_config.wrappers]
     folders = [str(Path(each).absolute()) for each in sys.path if not _is_installed(each)]
-    return dataclasses.replace(recipe, env=env, wrappers=wrappers), spec, folders
+    return dataclasses.replace(env_config, env=env, wrappers=wrappers), spec, folders
 
 
 def send_own_modules_whole(cloudpickle: Any) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 import gymnasium
 
-from rollbook.envs.making import open_envs
+from rollbook.envs.config import EnvConfig
+from rollbook.envs.make import open_envs
 from rollbook.envs.normalisers import refuse_normalisers
 from rollbook.envs.protocol import CompiledEnvs, Envs, first_seed
-from rollbook.envs.recipe import Recipe
 from rollbook.episodes.devices import to_host
 from rollbook.rollouts.collector import player_for, refuse_team
 from rollbook.rollouts.players import Player
@@ -29,7 +29,7 @@ class Worker:
     def open(
         self,
         key: int,
-        recipe: Recipe,
+        env_config: EnvConfig,
         spec: Any,
         folders: list[str],
         count: int,
@@ -39,7 +39,7 @@ class Worker:
         sys.path += [folder for folder in folders if folder not in sys.path]
         if spec:
             gymnasium.registry[spec.id] = spec
-        envs = self._envs[key] = open_envs(recipe, count, count, for_training=for_training)
+        envs = self._envs[key] = open_envs(env_config, count, count, for_training=for_training)
         refuse_team(envs)
         if for_training:
             refuse_normalisers(envs.originals[:1])

@@ -10,41 +10,41 @@ import numpy as np
 from gymnasium import spaces
 from gymnax.environments.environment import Environment
 
+from rollbook.envs.config import EnvConfig
 from rollbook.envs.functional import SCORE, Dynamics, FunctionalEnvs, Moved
-from rollbook.envs.layers import reward_under
-from rollbook.envs.recipe import Recipe
+from rollbook.envs.wrappers import reward_under
 from rollbook.errors import InputError, unknown
 
 
-def by_name(name: str, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
+def by_name(name: str, config: EnvConfig, num_envs: int) -> FunctionalEnvs:
     if name not in gymnax.registered_envs:
-        raise unknown("env", recipe.env, (f"gymnax/{each}" for each in gymnax.registered_envs))
+        raise unknown("env", config.env, (f"gymnax/{each}" for each in gymnax.registered_envs))
     _, params = gymnax.make(name)
     fields = {field.name for field in dataclasses.fields(params)}
-    changes = {key: value for key, value in recipe.env_kwargs.items() if key in fields}
-    arguments = {key: value for key, value in recipe.env_kwargs.items() if key not in fields}
+    changes = {key: value for key, value in config.env_kwargs.items() if key in fields}
+    arguments = {key: value for key, value in config.env_kwargs.items() if key not in fields}
     try:
         env, params = gymnax.make(name, **arguments)
     except TypeError as error:
         if not (blamed := [key for key in arguments if repr(key) in str(error)]):
             raise
-        raise unknown(f"argument of {recipe.env}:", blamed[0], fields) from None
-    if limit := recipe.limit(changes.get("max_steps_in_episode")):
+        raise unknown(f"argument of {config.env}:", blamed[0], fields) from None
+    if limit := config.limit(changes.get("max_steps_in_episode")):
         changes["max_steps_in_episode"] = limit
-    return from_env((env, params.replace(**changes)), recipe, num_envs)
+    return from_env((env, params.replace(**changes)), config, num_envs)
 
 
-def from_env(source: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
+def from_env(source: Any, config: EnvConfig, num_envs: int) -> FunctionalEnvs:
     """`source` is an env, or the (env, params) that `gymnax.make` returns."""
     env, params = source if isinstance(source, tuple) else (source, source.default_params)
-    recipe.limit(int(params.max_steps_in_episode))
-    dynamics = GymnaxDynamics(recipe.wrap(_Tap(env)) if recipe.wrappers else env, params)
+    config.limit(int(params.max_steps_in_episode))
+    dynamics = GymnaxDynamics(config.wrap(_Tap(env)) if config.wrappers else env, params)
     names = []
     while not isinstance(env, Environment):
         names.append(type(env).__name__)
         env = env._env
     dynamics.reward = reward_under(names)
-    return FunctionalEnvs(dynamics, num_envs, recipe.columns, repeat=recipe.repeat(None))
+    return FunctionalEnvs(dynamics, num_envs, config.columns, repeat=config.repeat(None))
 
 
 class _Tap:

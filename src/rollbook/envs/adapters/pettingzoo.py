@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.layers import class_names
 from rollbook.envs.protocol import Envs
 from rollbook.envs.proxy import Tracked
+from rollbook.envs.wrappers import class_names
 from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.columns import AGENT_TOTALS, ColumnSpecs, StepView
 from rollbook.episodes.tracker import Tracker

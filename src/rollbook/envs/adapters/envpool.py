@@ -10,14 +10,15 @@ from typing import Any, cast
 
 import numpy as np
 
-from rollbook.envs import infos, layers
-from rollbook.envs.atari_signal import AtariSignal
-from rollbook.envs.conventions import Counts
-from rollbook.envs.envpool_repeat import RepeatingPool
-from rollbook.envs.pools import Pool, PoolDriver
+from rollbook.envs import infos
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.atari_signal import AtariSignal
+from rollbook.envs.adapters.envpool_repeat import RepeatingPool
+from rollbook.envs.adapters.pools import Pool, PoolDriver
+from rollbook.envs.config import EnvConfig
 from rollbook.envs.protocol import Envs
-from rollbook.envs.recipe import Recipe
 from rollbook.envs.scoring import BatchScorer
+from rollbook.envs.vector import Counts
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
 
@@ -40,34 +41,34 @@ def check_can_draw_mujoco() -> None:
         )
 
 
-def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
+def by_name(name: str, config: EnvConfig, num_envs: int) -> Envs:
     envpool, _ = _library()
     if name not in envpool.list_all_envs():
-        raise unknown("env", recipe.env, (f"envpool/{each}" for each in envpool.list_all_envs()))
-    recipe.refuse("EnvPool's envs take no wrappers", "wrappers")
-    keywords = dict(recipe.env_kwargs)
+        raise unknown("env", config.env, (f"envpool/{each}" for each in envpool.list_all_envs()))
+    config.refuse("EnvPool's envs take no wrappers", "wrappers")
+    keywords = dict(config.env_kwargs)
     from_pixels = bool(keywords.get("from_pixels"))
     if from_pixels:
         check_can_draw_mujoco()
     try:
         options = envpool.make_spec(name, from_pixels=from_pixels).config._asdict()
     except (ImportError, ValueError) as error:
-        raise InputError(f"cannot make {recipe.env}: {error}") from None
+        raise InputError(f"cannot make {config.env}: {error}") from None
     for key in keywords.keys() - options.keys() - {"from_pixels", "render_mode"}:
-        raise unknown(f"argument of {recipe.env}:", key, options)
+        raise unknown(f"argument of {config.env}:", key, options)
     for key in keywords.keys() & {"seed", "num_envs"}:
         raise InputError(f"give {key} as a setting of its own, not in env_kwargs")
     if "start_level" in options:
-        recipe.refuse("Procgen's games keep their own limits", "max_episode_steps")
-    if limit := recipe.limit(keywords.get("max_episode_steps")):
+        config.refuse("Procgen's games keep their own limits", "max_episode_steps")
+    if limit := config.limit(keywords.get("max_episode_steps")):
         keywords["max_episode_steps"] = limit
-    signal, repeat, stack = None, recipe.action_repeat or 1, 1
+    signal, repeat, stack = None, config.action_repeat or 1, 1
     if "episodic_life" in options:
         signal, repeat = AtariSignal.take(keywords, "reward_clip", "episodic_life"), 1
-        keywords["frame_skip"] = recipe.repeat(keywords.get("frame_skip"), options["frame_skip"])
+        keywords["frame_skip"] = config.repeat(keywords.get("frame_skip"), options["frame_skip"])
     elif repeat > 1:
-        if recipe.columns or keywords.get("batch_size"):
-            recipe.refuse("EnvPool repeats only in sync, and without columns", "action_repeat")
+        if config.columns or keywords.get("batch_size"):
+            config.refuse("EnvPool repeats only in sync, and without columns", "action_repeat")
         stack = keywords.pop("frame_stack", 1) if from_pixels else 1
 
     def make(seed: int) -> EnvPool:
@@ -78,15 +79,15 @@ def by_name(name: str, recipe: Recipe, num_envs: int) -> Envs:
             pool = RepeatingPool(pool, repeat, stack) if repeat > 1 else pool
             return EnvPool(pool, pool)
 
-    return NamedPool(make(0), recipe.columns, owned=True, signal=signal, remake=make)
+    return NamedPool(make(0), config.columns, owned=True, signal=signal, remake=make)
 
 
 class NamedPool(PoolDriver):
     def seeded_once(self) -> Envs:
-        pool: Any = self.convention
+        pool: Any = self.adapter
         if not pool.compiles or isinstance(pool.base, RepeatingPool):
             return self
-        from rollbook.envs.envpool_xla import XlaPool
+        from rollbook.envs.adapters.envpool_xla import XlaPool
 
         return XlaPool(pool, cast(Any, self._remake), self._columns, self._signal)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.conventions import Convention
-from rollbook.envs.layers import elapsed_steps
-from rollbook.envs.old_gym import final_values, five_values
+from rollbook.envs.adapters.old_gym import final_values, five_values
+from rollbook.envs.adapters.simulators import COUNTER
+from rollbook.envs.monitor import DEAD, EpisodeMonitor
 from rollbook.envs.proxy import Tracked
 from rollbook.envs.scoring import Scorer
-from rollbook.envs.simulator import COUNTER
-from rollbook.envs.watcher import DEAD, Watcher
+from rollbook.envs.vector import VectorEnvAdapter
+from rollbook.envs.wrappers import elapsed_steps
 from rollbook.episodes.columns import StepView
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
@@ -75,9 +75,9 @@ class TrackedEnv(Tracked):
 class TrackedVector(Tracked):
     __slots__ = ("_actions", "_mask", "_watcher")
 
-    def __init__(self, convention: Convention, tracker: Tracker):
-        super().__init__(convention.env, tracker)
-        self._watcher = Watcher(convention, tracker)
+    def __init__(self, adapter: VectorEnvAdapter, tracker: Tracker):
+        super().__init__(adapter.env, tracker)
+        self._watcher = EpisodeMonitor(adapter, tracker)
         self._actions: Any = None
         self._mask: Any = None
 
@@ -87,7 +87,7 @@ class TrackedVector(Tracked):
         super().__setattr__(name, value)
 
     def reset(self, *args: Any, **options: Any) -> Any:
-        mask = self._watcher.convention.reset_mask(args, options)
+        mask = self._watcher.adapter.reset_mask(args, options)
         return self._watcher.note_reset(mask, self._inner.reset(*args, **options))
 
     def step(self, actions: Any, *args: Any, **options: Any) -> Any:
@@ -102,7 +102,7 @@ class TrackedVector(Tracked):
         return watcher.note_step(result, actions)
 
     def reset_async(self, *args: Any, **options: Any) -> Any:
-        self._mask = self._watcher.convention.reset_mask(args, options)
+        self._mask = self._watcher.adapter.reset_mask(args, options)
         return self._inner.reset_async(*args, **options)
 
     def reset_wait(self, *args: Any, **options: Any) -> Any:
@@ -128,7 +128,7 @@ class TrackedVector(Tracked):
         self._watcher.cut_episodes()
 
 
-def watcher_of(proxy: TrackedVector) -> Watcher:
+def watcher_of(proxy: TrackedVector) -> EpisodeMonitor:
     """For a caller that sees the steps which a trainer takes on the env itself."""
     return proxy._watcher
 

@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
-from rollbook.envs.layers import walk
-from rollbook.envs.recipe import takes_any_keyword
+from rollbook.envs.config import takes_any_keyword
+from rollbook.envs.wrappers import walk
 from rollbook.errors import InputError
 
 

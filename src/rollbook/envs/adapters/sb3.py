@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs import layers
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.old_gym import as_gymnasium_space
 from rollbook.envs.batching import with_final_rows
-from rollbook.envs.conventions import Convention, Counts
 from rollbook.envs.driver import VectorDriver
-from rollbook.envs.old_gym import as_gymnasium_space
 from rollbook.envs.scoring import BatchScorer
+from rollbook.envs.vector import Counts, VectorEnvAdapter
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.table import Array
 
 
-class VecEnv(Convention):
+class VecEnv(VectorEnvAdapter):
     autoreset = "same_step"
 
     @staticmethod

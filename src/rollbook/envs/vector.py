@@ -24,7 +24,7 @@ class Counts(NamedTuple):
     restarted: Array | None = None  # Envs that abandoned their game just before this row.
 
 
-class Convention(ABC):
+class VectorEnvAdapter(ABC):
     """Translates what one library's vector env returns. It never steps or changes the env."""
 
     num_envs: int

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.atari_signal import AtariSignal
-from rollbook.envs.conventions import Convention
+from rollbook.envs.adapters.atari_signal import AtariSignal
 from rollbook.envs.driver import VectorDriver
 from rollbook.envs.protocol import Start, Step
+from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.episodes.columns import Column
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.trees import tree_map
 
 
-class Pool(Convention):
+class Pool(VectorEnvAdapter):
     batch_size: int
 
     def __init__(self, env: Any, base: Any):
@@ -44,21 +44,21 @@ class Pool(Convention):
 class PoolDriver(VectorDriver):
     """Drives an async pool in lockstep: every env's row is gathered before any env acts again."""
 
-    convention: Pool
+    adapter: Pool
 
     def __init__(
         self,
-        convention: Pool,
+        adapter: Pool,
         columns: Mapping[str, Column],
         *,
         owned: bool,
         signal: AtariSignal | None = None,
         remake: Callable[[int], Pool] | None = None,
     ):
-        super().__init__(convention, columns, owned=owned)
-        if self.num_envs % convention.batch_size:
+        super().__init__(adapter, columns, owned=owned)
+        if self.num_envs % adapter.batch_size:
             raise InputError(
-                f"to be played by Rollbook, an async pool's batch_size ({convention.batch_size}) "
+                f"to be played by Rollbook, an async pool's batch_size ({adapter.batch_size}) "
                 f"must divide its num_envs ({self.num_envs})"
             )
         self._signal, self._remake = signal, remake
@@ -68,8 +68,8 @@ class PoolDriver(VectorDriver):
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
         if self._remake and (seed_each_episode or self._info is None):
             self.env.close()
-            self.convention = self._remake(seed)
-            self.env = self.convention.env
+            self.adapter = self._remake(seed)
+            self.env = self.adapter.env
         return super().reset(seed)
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
@@ -77,7 +77,7 @@ class PoolDriver(VectorDriver):
         return self._signal.apply(step, before["lives"], self._info, np) if self._signal else step
 
     def _reset_env(self, seed: int) -> Any:
-        return self._gathered(self.convention.reset_env(seed))
+        return self._gathered(self.adapter.reset_env(seed))
 
     def _step_env(self, actions: Any) -> Any:
         if len(self._batches) == 1:
@@ -85,12 +85,12 @@ class PoolDriver(VectorDriver):
             self._info = result[-1]
             return result
         for ids in self._batches:
-            self.convention.send(actions[ids], ids)
+            self.adapter.send(actions[ids], ids)
         return self._gathered(self.env.recv())
 
     def _gathered(self, first: Any) -> Any:
         """The first batch of rows and all the others, as one result in order of env."""
-        others = [self.env.recv() for _ in range(self.num_envs // self.convention.batch_size - 1)]
+        others = [self.env.recv() for _ in range(self.num_envs // self.adapter.batch_size - 1)]
         parts = [first, *((each[0], each[-1]) if len(first) == 2 else each for each in others)]
         self._batches = [part[-1]["env_id"] for part in parts]
         order = np.argsort(np.concatenate(self._batches))

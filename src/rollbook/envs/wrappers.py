@@ -177,3 +177,11 @@ def elapsed_steps(env: Any) -> int | None:
 def _settings(env: Any, name: str) -> list[Any]:
     values = (getattr(layer, "__dict__", {}).get(name) for layer in walk(env))
     return [value for value in values if value is not None]
+
+
+def is_instance(env: Any, package: str, *names: str) -> bool:
+    """`isinstance` for a library's classes, without importing the library."""
+    return any(
+        kind.__name__ in names and kind.__module__.partition(".")[0] == package
+        for kind in env.__class__.__mro__
+    )

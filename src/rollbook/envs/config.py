@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rollbook.envs.references import resolve
 from rollbook.episodes.columns import Column
 from rollbook.errors import InputError, RollbookError, unknown
+from rollbook.references import resolve
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvConfig:
     env: Any  # A name, a function that makes one env, or a ready env.
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[str | Callable[[Any], Any]] = ()

@@ -4,13 +4,13 @@ from typing import Any
 
 import gymnasium
 
-from rollbook.envs.ale import AleVector
-from rollbook.envs.conventions import Convention
-from rollbook.envs.envpool import EnvPool
-from rollbook.envs.gym_vector import GymVector
-from rollbook.envs.layers import comes_from, is_gymnasium, walk
-from rollbook.envs.sb3 import VecEnv
-from rollbook.envs.simulator import COUNTER, Simulator
+from rollbook.envs.adapters.ale import AleVector
+from rollbook.envs.adapters.envpool import EnvPool
+from rollbook.envs.adapters.gymnasium import GymVector
+from rollbook.envs.adapters.sb3 import VecEnv
+from rollbook.envs.adapters.simulators import COUNTER, Simulator
+from rollbook.envs.vector import VectorEnvAdapter
+from rollbook.envs.wrappers import comes_from, is_gymnasium, walk
 from rollbook.episodes.devices import is_torch
 
 COMPILED = {"gymnax": "gymnax", "brax": "brax", "mujoco_playground": "brax"}  # Library: adapter.
@@ -25,10 +25,10 @@ def compiled_adapter(env: Any) -> str | None:
     found = (name for library, name in COMPILED.items() if comes_from(base, library))
     # Brax's and gymnax's own Gymnasium wrappers are host envs like any other.
     hosted = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
-    return None if hosted else next((f"rollbook.envs.{name}" for name in found), None)
+    return None if hosted else next((f"rollbook.envs.adapters.{name}" for name in found), None)
 
 
-def vector_convention(env: Any) -> Convention | None:
+def vector_adapter(env: Any) -> VectorEnvAdapter | None:
     """How to read this env, or None if it is not a vector env."""
     if VecEnv.accepts(env):
         return VecEnv(env)

@@ -7,13 +7,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs import layers
-from rollbook.envs.atari_signal import AtariSignal
+from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.atari_signal import AtariSignal
+from rollbook.envs.adapters.gymnasium import declared_autoreset
+from rollbook.envs.adapters.pools import Pool, PoolDriver
 from rollbook.envs.batching import rows_where
-from rollbook.envs.conventions import Counts
-from rollbook.envs.gym_vector import declared_autoreset
-from rollbook.envs.pools import Pool, PoolDriver
-from rollbook.envs.recipe import Recipe, checked_call
+from rollbook.envs.config import EnvConfig, checked_call
+from rollbook.envs.vector import Counts
 from rollbook.episodes.columns import StepView
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
@@ -22,24 +22,24 @@ FRAME_SKIP = 4
 FRAME_LIMIT = "max_num_frames_per_episode"
 
 
-def frame_skip(recipe: Recipe) -> int:
-    return recipe.repeat(recipe.env_kwargs.get("frameskip"), FRAME_SKIP)
+def frame_skip(config: EnvConfig) -> int:
+    return config.repeat(config.env_kwargs.get("frameskip"), FRAME_SKIP)
 
 
-def by_name(name: str, recipe: Recipe, num_envs: int) -> PoolDriver:
+def by_name(name: str, config: EnvConfig, num_envs: int) -> PoolDriver:
     """The standard preprocessing: 84 by 84, grey, 4 frames skipped and 4 stacked, no-op starts."""
     make = require("ale_py.vector_env", "atari").AtariVectorEnv
     if name not in gymnasium.registry:
         raise unknown("env", name, gymnasium.registry)
-    skip = frame_skip(recipe)
-    keywords = {**gymnasium.spec(name).kwargs, **recipe.env_kwargs, "frameskip": skip}
-    if recipe.max_episode_steps:
-        if frames := recipe.env_kwargs.get(FRAME_LIMIT):
-            recipe.limit(math.ceil(frames / skip))
-        keywords[FRAME_LIMIT] = recipe.max_episode_steps * skip
+    skip = frame_skip(config)
+    keywords = {**gymnasium.spec(name).kwargs, **config.env_kwargs, "frameskip": skip}
+    if config.max_episode_steps:
+        if frames := config.env_kwargs.get(FRAME_LIMIT):
+            config.limit(math.ceil(frames / skip))
+        keywords[FRAME_LIMIT] = config.max_episode_steps * skip
     signal = AtariSignal.take(keywords, "reward_clipping", "episodic_life", "life_loss_info")
     env = checked_call(make, **keywords, num_envs=num_envs, reward_clipping=False)
-    return PoolDriver(AleVector(env, env, raw=True), recipe.columns, owned=True, signal=signal)
+    return PoolDriver(AleVector(env, env, raw=True), config.columns, owned=True, signal=signal)
 
 
 class AleVector(Pool):

@@ -7,11 +7,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs import infos, layers
+from rollbook.envs import infos
+from rollbook.envs import wrappers as layers
 from rollbook.envs.batching import with_final_rows
-from rollbook.envs.conventions import Convention, Counts
 from rollbook.envs.driver import VectorDriver
 from rollbook.envs.scoring import BatchScorer
+from rollbook.envs.vector import Counts, VectorEnvAdapter
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
@@ -30,7 +31,7 @@ def declared_autoreset(env: Any) -> str:
     return normalised_mode(mode) or ("same_step" if VERSION < (1, 0) else "next_step")
 
 
-class GymVector(Convention):
+class GymVector(VectorEnvAdapter):
     def __init__(self, env: Any):
         super().__init__(env)
         self._base = base = env.unwrapped

@@ -13,9 +13,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rollbook.envs import layers
-from rollbook.envs.conventions import Convention, Counts
+from rollbook.envs import wrappers as layers
 from rollbook.envs.protocol import HostEnvs, Start, Step
+from rollbook.envs.vector import Counts, VectorEnvAdapter
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.devices import is_torch, to_host
 from rollbook.episodes.table import Array
@@ -25,7 +25,7 @@ from rollbook.trees import tree_map
 COUNTER = "episode_length_buf"
 
 
-class Simulator(Convention):
+class Simulator(VectorEnvAdapter):
     autoreset = "same_step"
     starts_at_random = True
 
@@ -78,12 +78,12 @@ class SimulatorDriver(HostEnvs):
 
     on_device = True
 
-    def __init__(self, convention: Simulator, columns: Mapping[str, Column], *, owned: bool):
+    def __init__(self, adapter: Simulator, columns: Mapping[str, Column], *, owned: bool):
         self._torch = sys.modules["torch"]
-        self._convention, self._columns, self._owned = convention, columns, owned
-        self.env, base = convention.env, convention.base
+        self._adapter, self._columns, self._owned = adapter, columns, owned
+        self.env, base = adapter.env, adapter.base
         self.originals = [self.env]
-        self.num_envs, self.reward = convention.num_envs, convention.reward
+        self.num_envs, self.reward = adapter.num_envs, adapter.reward
         self._device = getattr(base, COUNTER).device
         # Buffers that a trainer made in inference mode can only be written in it.
         tensors = [value for value in vars(base).values() if is_torch(value)]
@@ -108,13 +108,13 @@ class SimulatorDriver(HostEnvs):
             obs = self.env.get_observations() if has_getter else result[0]
         self._obs = _cloned(obs)
         starts = self._torch.ones(self.num_envs, dtype=self._torch.bool, device=self._device)
-        return Start(self._obs, partial=self._convention.mid_episode(), starts=starts)
+        return Start(self._obs, partial=self._adapter.mid_episode(), starts=starts)
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         actions = self._torch.as_tensor(actions, device=self._device)
         with self._torch.inference_mode(self._inference):
             result = self.env.step(actions)
-        view = self._convention.view(result, actions)
+        view = self._adapter.view(result, actions)
         done = view.terminated.bool() | view.truncated.bool()
         # With no final observation, the last one seen stands in for it, as in rsl_rl.
         next_obs = view.obs if "final_obs" in view.info else _ending_with(done, self._obs, view.obs)

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
-from rollbook.envs import layers
+from rollbook.envs import wrappers as layers
+from rollbook.envs.config import EnvConfig, checked_call
 from rollbook.envs.functional import SCORE, Dynamics, FunctionalEnvs, Moved
-from rollbook.envs.recipe import Recipe, checked_call
 from rollbook.errors import InputError, require, unknown
 
 # What these do, `FunctionalEnvs` does: with fresh resets, and with the final observation kept.
@@ -24,35 +24,35 @@ REPLACED = {
 BRAX_LIMIT = 1000
 
 
-def by_name(name: str, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
-    family = recipe.env.partition("/")[0]
+def by_name(name: str, config: EnvConfig, num_envs: int) -> FunctionalEnvs:
+    family = config.env.partition("/")[0]
     if family == "brax":
         known = require("brax.envs", "brax")._envs
-        make, keywords = known.get(name), recipe.env_kwargs
+        make, keywords = known.get(name), config.env_kwargs
     else:
         registry = require("mujoco_playground", "playground").registry
         known, make = registry.ALL_ENVS, registry.load
-        keywords = {"env_name": name, "config_overrides": dict(recipe.env_kwargs)}
+        keywords = {"env_name": name, "config_overrides": dict(config.env_kwargs)}
     if name not in known:
-        raise unknown("env", recipe.env, (f"{family}/{each}" for each in known))
-    return from_env(checked_call(make, **keywords), recipe, num_envs)
+        raise unknown("env", config.env, (f"{family}/{each}" for each in known))
+    return from_env(checked_call(make, **keywords), config, num_envs)
 
 
-def from_env(env: Any, recipe: Recipe, num_envs: int) -> FunctionalEnvs:
+def from_env(env: Any, config: EnvConfig, num_envs: int) -> FunctionalEnvs:
     """A bare env and a wrapped one give the same episodes. The user's object is left as it is."""
     env, limits, repeats = _stripped(env)
     names = layers.wrapper_names(env)
-    if recipe.wrappers:
-        env, more_limits, more_repeats = _stripped(recipe.wrap(_Tap(env)))
+    if config.wrappers:
+        env, more_limits, more_repeats = _stripped(config.wrap(_Tap(env)))
         limits, repeats = limits + more_limits, repeats + more_repeats
     # A bare env has no limit; it gets the one that its library would wrap it in.
-    config = getattr(env, "_config", {})
-    limit = recipe.limit(min(limits, default=None)) or config.get("episode_length", BRAX_LIMIT)
+    own = getattr(env, "_config", {})
+    limit = config.limit(min(limits, default=None)) or own.get("episode_length", BRAX_LIMIT)
     own_repeat = math.prod(repeats) if repeats else None
-    repeat = recipe.repeat(own_repeat, default=config.get("action_repeat", 1))
+    repeat = config.repeat(own_repeat, default=own.get("action_repeat", 1))
     dynamics = BraxDynamics(env)
     dynamics.reward = layers.reward_under(names)
-    return FunctionalEnvs(dynamics, num_envs, recipe.columns, limit, repeat)
+    return FunctionalEnvs(dynamics, num_envs, config.columns, limit, repeat)
 
 
 def _stripped(env: Any) -> tuple[Any, list[int], list[int]]:

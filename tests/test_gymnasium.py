@@ -264,7 +264,7 @@ def test_a_limit_outside_the_recorder_does_not_lose_episodes():
 
 
 @needs_modes
-def test_a_vector_recorder_gives_the_raw_score_until_a_masked_reset_wipes_it():
+def test_a_vector_recorder_gives_the_raw_score_even_where_a_masked_reset_wipes_it():
     envs = gym.wrappers.vector.RecordEpisodeStatistics(vector([Scripted] * 2, "next_step"))
 
     def drive(envs):
@@ -274,7 +274,7 @@ def test_a_vector_recorder_gives_the_raw_score_until_a_masked_reset_wipes_it():
         play(envs, 3)
 
     data = recorded(gym.wrappers.vector.NormalizeReward(envs), drive)
-    assert (data.episodes.returns.tolist(), data.books.partial) == ([3, 3, 3], 3)
+    assert (data.episodes.returns.tolist(), data.books.partial) == ([3] * 4, 0)
 
 
 def test_a_wrapped_env_gives_the_same_episodes_and_a_second_limit_is_an_error():

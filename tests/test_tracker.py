@@ -97,7 +97,7 @@ def test_columns_take_text_nested_keys_masks_and_functions():
     ("arguments", "message"),
     [
         ((np.zeros(3), np.zeros(4), np.zeros(4)), r"rewards has shape \(3,\).*\(4,\)"),
-        ((np.zeros(4), np.zeros((4, 1)), np.zeros(4)), r"terminated has shape \(4, 1\)"),
+        ((np.zeros(4), np.zeros((4, 2)), np.zeros(4)), r"terminated has shape \(4, 2\)"),
         ((np.zeros(4), np.zeros(4), False), r"truncated has shape \(\)"),
         (([1, None, 1, 1], np.zeros(4), np.zeros(4)), "rewards must hold numbers"),
         ((np.array(list("abcd")), np.zeros(4), np.zeros(4)), "rewards must hold numbers"),

@@ -68,6 +68,8 @@ class Entry:
     modes: frozenset[str]
     counts_episodes: bool
     extended: bool
+    cut: int  # Episodes that were left out for having no end, but for those open at the run's end.
+    notes: tuple[str, ...]
 
 
 class Samples(NamedTuple):
@@ -105,7 +107,17 @@ def survey(name: str, path: Path, measure: Measure) -> Entry:
         modes=frozenset(map(shown, modes)),
         counts_episodes=data.counts_episodes and measure.x == "steps",
         extended=_was_extended(data),
+        cut=_cut_short(data, measure),
+        notes=tuple(map(shown, data.state.notes)),
     )
+
+
+def _cut_short(data: RunData, measure: Measure) -> int:
+    rows = to_rows(data.table("excluded", columns=["step", "reason", "evaluation"]))
+    cut = (np.isnan(rows["evaluation"]) != measure.evaluations) & (rows["reason"] == "cut")
+    if not measure.evaluations:
+        cut &= rows["step"] < data.state.step - sum(each.num_envs for each in data.state.sources)
+    return int(cut.sum())
 
 
 def _was_extended(data: RunData) -> bool:
@@ -155,6 +167,8 @@ def smoothed_means(data: RunData, tag: str, axis: str = "step") -> Series:
 
 
 def _numbers(data: RunData, table: str, metric: str) -> Array:
+    if unseen := data.state.unseen_columns.get(metric):
+        raise UnusableError(shown(f"column {metric!r} has no value: {unseen.why}"))
     try:
         column = data.table(table, columns=[metric])[metric]
     except InputError as error:

@@ -1,6 +1,7 @@
 """What a reader must know before trusting a comparison."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from rollbook.analysis.configs import changes_the_task
 from rollbook.analysis.grouping import UNNAMED_ENV, Grouping, split, value_of
@@ -135,6 +136,7 @@ def _tasks(envs: Sequence[EnvResult], grouping: Grouping) -> Iterator[str]:
 
 def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:
     invalid = counted(sum(result.invalid for result in results), "episode")
+    cut = counted(sum(result.run.cut for result in results), "episode")
     caveats: dict[str, Callable[[RunResult], object]] = {
         "Only smoothed means were logged, not episodes. The curve is drawn as logged, and the "
         "final score is its last value": lambda result: result.run.smoothed,
@@ -144,6 +146,7 @@ def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:
         ),
         "Steps are approximate": lambda result: result.run.approximate,
         f"Final scores leave out {invalid} with no finite {measure.name}": lambda r: r.invalid,
+        f"Scores leave out {cut} cut short by a reset or a resume": lambda r: r.run.cut,
         "No episode ended in the final window, so the last one before it stands in": (
             lambda result: result.stale
         ),
@@ -154,12 +157,18 @@ def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:
             lambda result: 0 < result.episodes < (measure.last or 0)
         ),
     }
+    for note in (note for result in results for note in result.run.notes):
+        caveats[note.rstrip(".")] = partial(_has_note, note)
     for caveat, holds in caveats.items():
         if names := [result.run.name for result in results if holds(result)]:
             yield f"{caveat}: {'every run' if len(names) == len(results) > 1 else listed(names)}."
     unfinished = (result.run for result in results if result.run.status != "finished")
     if names := [f"{run.name} ({run.status})" for run in unfinished]:
         yield f"Not finished: {listed(names)}."
+
+
+def _has_note(note: str, result: RunResult) -> bool:
+    return note in result.run.notes
 
 
 def _envs(envs: Sequence[EnvResult], aggregate: Aggregate | None) -> Iterator[str]:

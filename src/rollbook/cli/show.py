@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         print_json(found.as_json())
         return
     print_rows(found.as_rows())
-    print_notes(found.notes)
+    print_notes([*found.import_notes, *found.notes])
     if lines := sketch(data, found.episodes, found.window, shown(found.window_name)):
         print("", *lines, sep="\n")
     if arguments.config and data.config:
@@ -65,7 +65,12 @@ class _Description:
         self.command = tensorboard_command(events) if events.exists() else None
         self.means = data.scalars.get(origin.curve) if origin.curve else None
         self.seconds = None if origin.source and not data.state.time else data.state.time
-        self.notes = data.manifest.get("import_notes", [])
+        unseen = data.state.unseen_columns.items()
+        self.notes = [
+            *data.state.notes,
+            *(f"Column {n!r} has no value: {u.why}" for n, u in unseen),
+        ]
+        self.import_notes = data.manifest.get("import_notes", [])
 
     def as_json(self) -> dict[str, Any]:
         data, origin = self.data, self.origin
@@ -88,7 +93,8 @@ class _Description:
             "sources": data.state.sources,
             "config": data.config,
             "tensorboard": self.command,
-            "import_notes": self.notes,
+            "notes": self.notes,
+            "import_notes": self.import_notes,
         }
 
     def as_rows(self) -> dict[str, object]:

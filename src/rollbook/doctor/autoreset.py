@@ -4,15 +4,14 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from rollbook.doctor.patient import seeded
-from rollbook.envs import wrappers as layers
-from rollbook.envs.adapters.gymnasium import GymVector
+from rollbook.envs.adapters.gymnasium import GymVector, known_autoreset
 from rollbook.episodes.devices import to_host
 
 
-def real_autoreset(adapter: GymVector) -> str:
+def real_autoreset(adapter: GymVector) -> str | None:
     """The mode that the env's behaviour shows, or the declared one where it shows nothing."""
-    base = adapter.env.unwrapped
-    if any(layers.is_gymnasium(base, f"{kind}VectorEnv") for kind in ("Sync", "Async")):
+    base = adapter.core
+    if known_autoreset(base):
         return adapter.autoreset  # These follow their own attribute, whatever the metadata says.
     actions = seeded(batch_space(base.single_action_space, base.num_envs), 0)
     base.reset(seed=0)

@@ -7,17 +7,15 @@ from typing import Any, NamedTuple
 
 from rollbook.doctor.examining import examine
 from rollbook.doctor.findings import Finding, findings
-from rollbook.doctor.patient import Patient, wrapper_types
+from rollbook.doctor.patient import Patient
 from rollbook.doctor.single import SinglePatient, TeamPatient
 from rollbook.doctor.vector import BatchPatient, VectorPatient
-from rollbook.envs import wrappers as layers
 from rollbook.envs.adapters.old_gym import OldGym
 from rollbook.envs.config import EnvConfig
 from rollbook.envs.detect import compiled_adapter, vector_adapter
-from rollbook.envs.gym_single import limited, make_registered
-from rollbook.envs.make import built, family_envs, is_name, open_envs
+from rollbook.envs.make import built, family_envs, is_name, limited, make_registered, open_envs
 from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs
-from rollbook.envs.wrappers import comes_from
+from rollbook.envs.wrappers import action_repeat, comes_from, walk
 from rollbook.rollouts.arguments import check_counts, env_config_for
 
 NUM_ENVS = 2
@@ -63,27 +61,24 @@ def _patients(env_config: EnvConfig, stack: ExitStack) -> Iterator[Patient]:
         if make and hasattr(env, "close"):
             stack.callback(env.close)
     # Training reads the score below the wrappers that it applies itself.
-    tapped = bool(env_config.wrappers) and (is_name(env_config.env) or not wrapper_types(env))
-    env = env_config.wrap(env)
+    beneath, env = env if env_config.wrappers else None, env_config.wrap(env)
     if comes_from(env, "pettingzoo"):
         env_config.refuse(AS_WRAPPED, "max_episode_steps", "action_repeat")
         yield TeamPatient(env)
     elif adapter := vector_adapter(env):
+        stack.callback(adapter.close)
         env_config.add_no_limit(adapter.time_limit(), AS_WRAPPED)
         env_config.refuse(AS_WRAPPED, "action_repeat")
         yield VectorPatient(adapter)
         yield from map(SinglePatient, getattr(getattr(env, "unwrapped", None), "envs", [])[:1])
     else:
-        env_config.repeat(layers.action_repeat(env))  # Only checked: Rollbook's own adds no fault.
-        patient = SinglePatient(
-            limited(OldGym(env), env_config) if env_config.max_episode_steps else env
-        )
-        patient.has_raw_score |= tapped
-        yield patient
+        env_config.repeat(action_repeat(env))  # Only checked: Rollbook's own adds no fault.
+        env = limited(OldGym(env), env_config) if env_config.max_episode_steps else env
+        yield SinglePatient(env, beneath)
 
 
 def _compiled_patient(env: Any, adapter: str, env_config: EnvConfig) -> Patient:
-    if adapter.endswith("brax") and (layers.wrapper_names(env) or env_config.wrappers):
+    if adapter.endswith("brax") and (list(walk(env))[1:] or env_config.wrappers):
         from rollbook.doctor.brax import BraxPatient
 
         env_config.refuse(AS_WRAPPED, "max_episode_steps", "action_repeat")

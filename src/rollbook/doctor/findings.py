@@ -1,6 +1,5 @@
 """From what was seen to what is wrong, and how to mend it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,10 +7,13 @@ from typing import NamedTuple
 from rollbook.doctor.examining import Notes
 from rollbook.doctor.patient import Patient
 
-_ONCE_ONLY = re.compile(
-    "TimeLimit|EpisodeWrapper|Auto[Rr]eset|VmapWrapper|RecordEpisodeStatistics|Monitor|Normalize"
-    "|ClipReward|FrameStack|MaxAndSkip|AtariPreprocessing|EpisodicLife|RepeatAction"
-)
+_ONCE_ONLY = {
+    *("TimeLimit", "EpisodeWrapper", "Autoreset", "AutoResetWrapper", "BraxAutoResetWrapper"),
+    *("VmapWrapper", "RecordEpisodeStatistics", "Monitor", "VecMonitor", "VecNormalize"),
+    *("NormalizeObservation", "NormalizeReward", "ClipReward", "ClipRewardEnv", "FrameStack"),
+    *("FrameStackObservation", "VecFrameStack", "MaxAndSkipObservation", "MaxAndSkipEnv"),
+    *("AtariPreprocessing", "EpisodicLifeEnv", "RepeatAction"),
+}
 
 
 class Finding(NamedTuple):
@@ -64,7 +66,7 @@ def _limit(patient: Patient, notes: Notes) -> Iterator[Finding]:
 
 
 def _doubled(patient: Patient, notes: Notes) -> Iterator[Finding]:
-    once_only = filter(_ONCE_ONLY.search, patient.wrappers)
+    once_only = filter(_ONCE_ONLY.__contains__, patient.wrappers)
     kinds = Counter(name.removeprefix("Brax") for name in once_only)
     if doubled := [name for name, count in kinds.items() if count > 1]:
         yield Finding(
@@ -75,7 +77,7 @@ def _doubled(patient: Patient, notes: Notes) -> Iterator[Finding]:
 
 
 def _autoreset(patient: Patient, notes: Notes) -> Iterator[Finding]:
-    if patient.declared_mode != patient.real_mode:
+    if patient.declared_mode != patient.real_mode and patient.real_mode:
         real = str(patient.real_mode).upper()
         yield Finding(
             "autoreset",

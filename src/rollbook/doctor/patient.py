@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from rollbook.envs.wrappers import walk
 from rollbook.episodes.devices import to_host
 from rollbook.trees import tree_leaves
 
@@ -29,7 +28,7 @@ class Row(NamedTuple):
 
 class Patient(ABC):
     num_envs = 1
-    wrappers: Sequence[str] = ()  # Class names, outermost first.
+    wrappers: Sequence[str] = ()  # The libraries' classes among them, outermost first.
     limits: Sequence[int] = ()  # Every limit that the env is wrapped in.
     declared_limit: int | None = None
     declared_mode: str | None = None
@@ -57,10 +56,6 @@ class Patient(ABC):
 
     def close(self) -> None:  # noqa: B027 - Most have nothing to undo.
         """Leave the env as it was found."""
-
-
-def wrapper_types(env: Any) -> list[str]:
-    return [type(layer).__name__ for layer in walk(env)][:-1]
 
 
 def is_standard(base: Any) -> bool:

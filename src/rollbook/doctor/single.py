@@ -13,29 +13,32 @@ from rollbook.doctor.patient import (
     fingerprint,
     is_standard,
     seeded,
-    wrapper_types,
 )
 from rollbook.doctor.spy import Spy
-from rollbook.envs import wrappers as layers
 from rollbook.envs.adapters.old_gym import OldGym
 from rollbook.envs.adapters.pettingzoo import check_parallel
 from rollbook.envs.batching import action_mask_in, check_shapes, stacker
-from rollbook.envs.scoring import RecordScorer
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.scoring import ScoreProbe
+from rollbook.envs.wrappers import WrapperStack, library_names, walk
 from rollbook.trees import tree_map
 
 
 class SinglePatient(Patient):
-    def __init__(self, env: Any):
-        *_, base = layers.walk(env)
-        self.wrappers = wrapper_types(env)
-        self.limits = layers.time_limits(env)
+    def __init__(self, env: Any, beneath: object = None):
+        """`beneath` is the layer that Rollbook would apply wrappers to, and take the score at."""
+        *_, base = walk(env)
+        stack = WrapperStack.of(env)
+        self.wrappers, self.limits = stack.library_names, stack.limits
         in_spec = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         self.declared_limit = in_spec or next(iter(self.limits), None)
-        self.has_raw_score = RecordScorer.of(env)[1].reward == "record"
         self.from_a_library = is_standard(base)
         self._env = OldGym(env)
         self._stack = stacker(self._env.observation_space)
-        self._spy = Spy(base)
+        self._hooks = Hooks()
+        self._spy = Spy(base, self._hooks)
+        self._probe = ScoreProbe(self._env, self._hooks, beneath)
+        self._marks_score = stack.recorded or beneath is not None
         self._lives: Any = None
 
     def reset(self, seed: int) -> Any:
@@ -61,7 +64,10 @@ class SinglePatient(Patient):
             short = bool(lives) and info.get("lives") == lives < (self._lives or 0)
             goes_on = self._spy.resets == resets or short
             starts = {} if goes_on else {0: fingerprint(self._stack([first]))}
-        self._lives = info.get("lives")
+        self._lives, self.has_raw_score = (
+            info.get("lives"),
+            self._marks_score and not self._probe.shaped,
+        )
         outcome = np.reshape(reward, 1), [terminated], [truncated]
         return Row(held, *outcome, starts, paid, goes_on, inner_steps=inner_steps)
 
@@ -76,7 +82,7 @@ class SinglePatient(Patient):
         return self._spy.shown
 
     def close(self) -> None:
-        self._spy.remove()
+        self._hooks.close()
 
 
 class TeamPatient(Patient):
@@ -85,7 +91,7 @@ class TeamPatient(Patient):
     def __init__(self, env: Any):
         check_parallel(env)
         self._env = env
-        self.wrappers = wrapper_types(env)
+        self.wrappers = library_names(env)
         self.from_a_library = is_standard(env.unwrapped)
 
     def reset(self, seed: int) -> Any:

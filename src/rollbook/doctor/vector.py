@@ -6,15 +6,19 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from rollbook.doctor.autoreset import real_autoreset
-from rollbook.doctor.patient import Patient, Row, fingerprint, is_standard, seeded, wrapper_types
+from rollbook.doctor.patient import Patient, Row, fingerprint, is_standard, seeded
 from rollbook.doctor.spy import Spy
-from rollbook.envs import wrappers as layers
 from rollbook.envs.adapters.ale import AleVector
 from rollbook.envs.adapters.envpool import EnvPool
 from rollbook.envs.adapters.gymnasium import GymVector, normalised_mode
 from rollbook.envs.adapters.simulators import Simulator
+from rollbook.envs.detect import as_envs
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.infos import VectorStep
+from rollbook.envs.normalisers import normalisers_in
 from rollbook.envs.protocol import HostEnvs
 from rollbook.envs.vector import VectorEnvAdapter
+from rollbook.envs.wrappers import library_names, walk
 from rollbook.episodes.devices import to_host
 from rollbook.trees import tree_leaves, tree_map
 
@@ -48,56 +52,57 @@ class VectorPatient(BatchPatient):
     """A user's vector env, played in the mode that it really has."""
 
     def __init__(self, adapter: VectorEnvAdapter):
-        env = adapter.env
-        self._adapter = adapter
+        self._adapter, self._inner = adapter, getattr(adapter, "inner", adapter)
+        env, inner = adapter.env, self._inner
+        self._hooks = Hooks()
         self._spy: Spy | None = None
         self._repeats = 1
         self._finals_match: list[bool] = []
         self.declared_limit = adapter.time_limit()
-        self.wrappers = wrapper_types(env)
-        self.seedable = not isinstance(adapter, EnvPool | Simulator)
-        self.from_a_library = isinstance(adapter, EnvPool | AleVector)
-        if isinstance(adapter, GymVector):
-            self._look_inside(adapter)
+        self.wrappers = library_names(env)
+        self.seedable = not isinstance(inner, EnvPool | Simulator)
+        self.from_a_library = isinstance(inner, EnvPool | AleVector)
+        if isinstance(inner, GymVector):
+            self._look_inside(inner)
         self._raw: Any = None
         self._gives_finals = False
-        super().__init__(adapter.driver({}, owned=False))
-        counts = adapter.counts
+        super().__init__(as_envs(adapter, {}, owned=False))
+        if isinstance(inner, AleVector):
+            inner.must_play_whole_games = False  # To be reported, not refused.
+        unpack = adapter.unpack
 
-        def noting(result: Any) -> Any:
+        def noting(result: Any) -> VectorStep:
             self._raw = result[0]
             self._gives_finals |= any(str(key).startswith("final_obs") for key in result[-1])
-            return counts(result)._replace(restarted=None)  # To be reported, not refused.
+            return unpack(result)
 
-        if not isinstance(adapter, Simulator):  # Simulators reuse their buffers by design.
-            adapter.counts = noting  # type: ignore[method-assign]
+        if not adapter.on_device:  # Simulators reuse their buffers by design.
+            adapter.unpack = noting  # type: ignore[method-assign]
 
     def _look_inside(self, adapter: GymVector) -> None:
-        env, inner_names = adapter.env, adapter.inner_names()[0]
-        stated = normalised_mode(env.metadata.get("autoreset_mode"))
-        self.declared_mode = stated or adapter.autoreset
-        self.real_mode = adapter.autoreset = real_autoreset(adapter)
-        self.wrappers = [*self.wrappers, *(name.split()[0] for name in inner_names)]
-        shaping = filter(layers.shapes, layers.wrapper_names(env) + inner_names)
-        self.known_shaping = next((name.split()[0] for name in shaping), None)
-        self.splits_lives = adapter.each[0].has_lives
-        self.seedable = not self.splits_lives and not any("Normalize" in n for n in self.wrappers)
-        base = env.unwrapped
-        self._spy = Spy(base)
-        if layers.is_gymnasium(base, "SyncVectorEnv"):
-            self.limits = layers.time_limits(first := base.envs[0])
+        env, core = adapter.env, adapter.core
+        stated = normalised_mode((getattr(env, "metadata", None) or {}).get("autoreset_mode"))
+        self.declared_mode = (adapter.autoreset and stated) or adapter.autoreset
+        self.real_mode = real_autoreset(adapter)
+        adapter.assume(self.real_mode or "same_step")
+        self._spy = Spy(core, self._hooks)
+        for stack in adapter.stacks[:1]:
+            self.wrappers = [*self.wrappers, *stack.library_names]
+            self.limits, self._repeats = stack.limits, stack.repeat or 1
             self.declared_limit = next(iter(self.limits), None)
-            self._repeats, base = layers.action_repeat(first) or 1, first.unwrapped
-        elif any("Skip" in name or "Repeat" in name for name in self.wrappers):
-            self.declared_limit = None  # The skip's size lies in another process.
+        # A wrapper may keep a game going past a reset, and a normaliser moves by design.
+        self.seedable = all(stack.resets_plainly for stack in adapter.stacks)
+        self.seedable &= not normalisers_in(env) and "NormalizeReward" not in self.wrappers
+        *_, base = walk(getattr(core, "envs", [core])[0])
         self.from_a_library = is_standard(base)
 
     def step(self) -> Row:
         if self._spy:
             self._spy.take()
         row = super().step()
-        adapter = self._adapter
-        self.has_raw_score = adapter.reward in ("raw", "record")
+        adapter, label = self._inner, self._adapter.reward
+        self.has_raw_score = label in ("raw", "record")
+        self.known_shaping = "a wrapper" if label == "shaped" else None
         if isinstance(adapter, AleVector):
             self.known_shaping = "reward_clipping=True, its default" if adapter.clips else None
             self.splits_lives = adapter.restarts_at_deaths
@@ -114,5 +119,4 @@ class VectorPatient(BatchPatient):
         return row._replace(held=held, inner_rewards=inner, inner_steps=self._repeats)
 
     def close(self) -> None:
-        if self._spy:
-            self._spy.remove()
+        self._hooks.close()

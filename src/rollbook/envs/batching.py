@@ -32,8 +32,45 @@ def stacker(space: gymnasium.Space[Any]) -> Callable[[Sequence[Any]], Any]:
         return lambda items: tuple(stack([i[n] for i in items]) for n, stack in enumerate(stacks))
     if not isinstance(space, ARRAY_SPACES):
         raise unsupported_observations(space)
-    dtype = space.dtype
-    return lambda items: np.array(items, dtype)
+    dtype = np.dtype(space.dtype)
+    if dtype.kind == "f":
+        return lambda items: np.array(items, dtype)
+    return lambda items: _as_integers(np.array(items), space)
+
+
+def conformer(space: gymnasium.Space[Any]) -> Callable[[Any], Any]:
+    """A function that copies a batch of observations to the host, if they fit this space."""
+    if isinstance(space, spaces.Dict):
+        by_key = {key: conformer(each) for key, each in space.spaces.items()}
+        return lambda batch: {key: conform(batch[key]) for key, conform in by_key.items()}
+    if isinstance(space, spaces.Tuple):
+        parts = [conformer(each) for each in space.spaces]
+        return lambda batch: tuple(
+            conform(each) for conform, each in zip(parts, batch, strict=True)
+        )
+    if isinstance(space, ARRAY_SPACES) and np.dtype(space.dtype).kind != "f":
+        return lambda batch: _as_integers(to_host(batch).copy(), space)
+    return lambda batch: tree_map(lambda leaf: to_host(leaf).copy(), batch)
+
+
+def _as_integers(batch: Array, space: gymnasium.Space[Any]) -> Array:
+    if batch.dtype == space.dtype:
+        return batch
+    with np.errstate(invalid="ignore"):
+        cast = batch.astype(space.dtype)
+    if (changed := cast != batch).any():
+        raise InputError(
+            f"the env's observation holds {batch[changed][0]}, which {space} would turn into "
+            f"{cast[changed][0]}; give the observation space the dtype of its values"
+        )
+    return cast
+
+
+def as_reward(reward: Any) -> float:
+    try:
+        return float(reward.item() if hasattr(reward, "item") else reward)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"the env's reward must be one number, not {reward!r}") from None
 
 
 def unstack(actions: Any, count: int) -> Sequence[Any]:
@@ -70,21 +107,6 @@ def rows_where(mask: Any, chosen: Any, other: Any, xp: Any = np) -> Any:
     )
 
 
-def with_final_rows(
-    obs: Any, space: gymnasium.Space[Any], envs: list[int], finals: list[Any]
-) -> Any:
-    """A copy of the batch with these envs' final observations, if the env gave them."""
-    if not envs or any(final is None for final in finals):
-        return obs
-
-    def replaced(batch: Any, rows: Any) -> Any:
-        batch = to_host(batch).copy()
-        batch[envs] = rows
-        return batch
-
-    return tree_map(replaced, obs, stacker(space)(finals))
-
-
 def action_mask_in(obs: Any, info: Any) -> Array | None:
     """The legal actions, from `action_mask` in the info or else in a Dict observation."""
     for holder in (info, obs):
@@ -96,6 +118,8 @@ def action_mask_in(obs: Any, info: Any) -> Array | None:
 def _as_mask(mask: Any) -> Array:
     if isinstance(mask, tuple) and np.ndim(mask[0]):  # Gymnasium's form for MultiDiscrete.
         return np.concatenate([_as_mask(each) for each in mask], axis=-1)
+    if isinstance(mask, list) and not np.isscalar(mask[0]):
+        return np.array([_as_mask(each) for each in mask])
     mask = to_host(mask)
     by_env = mask.dtype == object
     return np.array([_as_mask(each) for each in mask] if by_env else mask, bool)

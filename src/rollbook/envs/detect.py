@@ -1,17 +1,24 @@
 """Telling env libraries apart, without importing any that the program has not."""
 
+from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 import gymnasium
 
 from rollbook.envs.adapters.ale import AleVector
 from rollbook.envs.adapters.envpool import EnvPool
-from rollbook.envs.adapters.gymnasium import GymVector
-from rollbook.envs.adapters.sb3 import VecEnv
-from rollbook.envs.adapters.simulators import COUNTER, Simulator
+from rollbook.envs.adapters.gymnasium import GymVector, known_autoreset, normalised_mode
+from rollbook.envs.adapters.pools import Pool, PoolEnvs
+from rollbook.envs.adapters.simulators import Simulator, SimulatorEnvs, is_simulator
+from rollbook.envs.protocol import HostEnvs
 from rollbook.envs.vector import VectorEnvAdapter
-from rollbook.envs.wrappers import comes_from, is_gymnasium, walk
-from rollbook.episodes.devices import is_torch
+from rollbook.envs.vector_envs import VectorEnvs
+from rollbook.envs.vector_wrappers import WrappedVector
+from rollbook.envs.wrappers import comes_from, is_from_gym, is_instance, is_neutral, walk
+from rollbook.episodes.columns import Column
+from rollbook.episodes.tracker import AUTORESET_MODES
+from rollbook.errors import InputError, unknown
 
 COMPILED = {"gymnax": "gymnax", "brax": "brax", "mujoco_playground": "brax"}  # Library: adapter.
 
@@ -19,24 +26,73 @@ COMPILED = {"gymnax": "gymnax", "brax": "brax", "mujoco_playground": "brax"}  # 
 def compiled_adapter(env: Any) -> str | None:
     """The module of ours that compiles this env, or the (env, params) of `gymnax.make`."""
     env = env[0] if isinstance(env, tuple) and env else env
-    *_, base = walk(env)
+    # Brax's and gymnax's own Gymnasium wrappers are host envs like any other.
+    hosted = gymnasium.Env | gymnasium.vector.VectorEnv
+    *_, base = layers = list(walk(env))
+    if any(isinstance(layer, hosted) for layer in layers):
+        return None
     while "_env" in getattr(base, "__dict__", {}):  # As gymnax's wrappers name theirs.
         base = base._env
     found = (name for library, name in COMPILED.items() if comes_from(base, library))
-    # Brax's and gymnax's own Gymnasium wrappers are host envs like any other.
-    hosted = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
-    return None if hosted else next((f"rollbook.envs.adapters.{name}" for name in found), None)
+    return next((f"rollbook.envs.adapters.{name}" for name in found), None)
 
 
-def vector_adapter(env: Any) -> VectorEnvAdapter | None:
-    """How to read this env, or None if it is not a vector env."""
-    if VecEnv.accepts(env):
-        return VecEnv(env)
-    for layer in reversed(list(walk(env))):
-        if is_torch(getattr(layer, "__dict__", {}).get(COUNTER)):
-            return Simulator(env, layer)
-        if comes_from(layer, "envpool"):
-            return EnvPool(env, layer)
-        if is_gymnasium(layer, "VectorEnv") and not is_gymnasium(layer, "VectorWrapper"):
-            return AleVector(env, layer) if comes_from(layer, "ale_py") else GymVector(env)
-    return None
+def vector_core(env: Any) -> Any:
+    """The innermost layer that steps a batch of envs, or None if this is a single env."""
+    layers = list(walk(env))
+    core = next(filter(_is_vector, reversed(layers)), None)
+    # An env of its own that keeps a batch inside is a single env all the same.
+    outer = next(
+        layer for layer in layers if layer is layers[-1] or not is_from_gym(layer, "Wrapper")
+    )
+    return None if is_from_gym(outer, "Env") and not _is_vector(outer) else core
+
+
+def _is_vector(layer: Any) -> bool:
+    if is_simulator(layer) or comes_from(layer, "envpool") or is_from_gym(layer, "VectorEnv"):
+        return True
+    if is_instance(layer, "stable_baselines3", "VecEnv"):
+        return True
+    own = getattr(layer, "__dict__", {})
+    batched = isinstance(
+        own.get("num_envs", getattr(type(layer), "num_envs", None)), Integral | property
+    )
+    return batched and (hasattr(layer, "single_action_space") or not is_from_gym(layer, "Env"))
+
+
+def vector_adapter(env: Any, autoreset: object = None) -> VectorEnvAdapter | None:
+    """How to read this env, or None if it is not a vector env. Close it when done."""
+    if (core := vector_core(env)) is None:
+        return None
+    mode = normalised_mode(autoreset)
+    if autoreset is not None and mode is None:
+        raise unknown("autoreset mode", autoreset, AUTORESET_MODES)
+    adapter: VectorEnvAdapter
+    if is_simulator(core):
+        adapter = Simulator(env, core)
+    elif comes_from(core, "envpool"):
+        adapter = EnvPool(env, core)
+    elif comes_from(core, "ale_py"):
+        adapter = AleVector(env, core)
+    else:
+        adapter = GymVector(env, core, known_autoreset(core) or mode)
+    if mode not in (None, adapter.autoreset):
+        adapter.close()
+        raise InputError(
+            f"autoreset={mode!r} cannot take effect: {type(core).__name__} is known to have "
+            f"the mode {adapter.autoreset!r}"
+        )
+    layers = list(walk(env))
+    wrappers = layers[: [layer is core for layer in layers].index(True)]
+    if adapter.sees_through_wrappers or all(map(is_neutral, wrappers)):
+        return adapter
+    return WrappedVector(adapter, wrappers)
+
+
+def as_envs(adapter: VectorEnvAdapter, columns: Mapping[str, Column], *, owned: bool) -> HostEnvs:
+    """The vector env in the step protocol, for Rollbook to play."""
+    if isinstance(adapter, Simulator):
+        return SimulatorEnvs(adapter, columns, owned=owned)
+    if isinstance(adapter, Pool):
+        return PoolEnvs(adapter, columns, owned=owned)
+    return VectorEnvs(adapter, columns, owned=owned)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollbook.envs.batching import rows_where
+from rollbook.envs.columns import over_repeats
 from rollbook.envs.protocol import CompiledEnvs, Step
-from rollbook.envs.repeat import over_repeats
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.scores import Reward
 from rollbook.errors import InputError, unknown

@@ -3,19 +3,26 @@
 import functools
 import importlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, cast
 
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from rollbook.envs.adapters.old_gym import OldGym
 from rollbook.envs.adapters.pettingzoo import Team
-from rollbook.envs.config import EnvConfig, agreed, checked_call
-from rollbook.envs.detect import compiled_adapter, vector_adapter
-from rollbook.envs.gym_single import MAX_SERIAL_ENVS, make_registered, serial_envs
+from rollbook.envs.config import EnvConfig, agreed, check_arguments, checked_call, errors_explained
+from rollbook.envs.detect import COMPILED, as_envs, compiled_adapter, vector_adapter
 from rollbook.envs.protocol import Envs
 from rollbook.envs.proxy import is_tracked, proxies_in, set_aside
-from rollbook.envs.wrappers import comes_from
-from rollbook.errors import InputError, require
+from rollbook.envs.serial import SerialEnvs
+from rollbook.envs.wrappers import action_repeat, comes_from, time_limit
+from rollbook.episodes.scores import Reward
+from rollbook.errors import InputError, require, unknown
 from rollbook.references import is_reference, resolve
 
+MAX_SERIAL_ENVS = 16_384
 # The prefix of a name: (the library's module, the extra that installs it, our adapter).
 FAMILIES = {
     "ALE": ("ale_py", "atari", "ale"),
@@ -28,6 +35,13 @@ FAMILIES = {
 
 def is_name(source: Any) -> bool:
     return isinstance(source, str) and not is_reference(source)
+
+
+def is_compiled(source: Any) -> bool:
+    """Whether this names or is a JAX env. What a function would make is not known."""
+    if is_name(source):
+        return FAMILIES.get(source.partition("/")[0], ("", "", ""))[2] in COMPILED
+    return bool(compiled_adapter(source))
 
 
 def is_ready(env: Any) -> bool:
@@ -56,10 +70,14 @@ def open_envs(
         config.refuse("a multi-agent env is used as it is", "max_episode_steps", "action_repeat")
         return Team(config.wrap(env), owned=make is not None)
     if adapter := vector_adapter(env):
-        config.refuse("a vector env is used as it is", "wrappers", "action_repeat")
-        config.add_no_limit(adapter.time_limit(), "a vector env is used as it is")
-        agreed("num_envs", num_envs, adapter.num_envs, "a batch of")
-        return adapter.driver(config.columns, owned=make is not None)
+        with ExitStack() as on_failure:
+            on_failure.callback(adapter.close)
+            config.refuse("a vector env is used as it is", "wrappers", "action_repeat")
+            config.add_no_limit(adapter.time_limit(), "a vector env is used as it is")
+            agreed("num_envs", num_envs, adapter.num_envs, "a batch of")
+            envs = as_envs(adapter, config.columns, owned=make is not None)
+            on_failure.pop_all()
+        return envs
     if make is None:
         if num_envs not in (None, 1):
             raise InputError(f"num_envs={num_envs} needs a function that makes envs, not one env")
@@ -85,6 +103,42 @@ def family_envs(config: EnvConfig, count: int) -> Envs | None:
     return cast(
         Envs, require(f"rollbook.envs.adapters.{adapter}", extra).by_name(name, config, count)
     )
+
+
+def make_registered(config: EnvConfig) -> gymnasium.Env[Any, Any]:
+    name, keywords = config.env, dict(config.env_kwargs)
+    limit = config.limit(keywords.pop("max_episode_steps", None))
+    with errors_explained(f"cannot make {name}"):
+        try:
+            spec = gymnasium.registry.get(name)
+            if spec and isinstance(spec.entry_point, str):
+                arguments = {**spec.kwargs, **keywords}
+                arguments.pop("max_episode_steps", None)
+                check_arguments(load_env_creator(spec.entry_point), **arguments)
+            return gymnasium.make(name, max_episode_steps=limit, **keywords)
+        except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+            raise InputError(f"cannot make {name}: {error}") from None
+        except gymnasium.error.Error as error:
+            if name in gymnasium.registry:
+                raise InputError(f"cannot make {name}: {error}") from None
+            raise unknown("env", name, gymnasium.registry) from None
+
+
+def limited(env: gymnasium.Env[Any, Any], config: EnvConfig) -> gymnasium.Env[Any, Any]:
+    """Under the configured time limit, unless it has that one already."""
+    limit = config.limit(own := time_limit(env))
+    return gymnasium.wrappers.TimeLimit(env, limit) if limit and own is None else env
+
+
+def serial_envs(made: Iterable[Any], config: EnvConfig, *, ours: bool, owned: bool) -> SerialEnvs:
+    """`ours` says that Rollbook has made the envs from their name."""
+    bases = [env if ours else OldGym(env) for env in made]
+    envs = [limited(config.wrap(base), config) for base in bases]
+    own_repeat = action_repeat(envs[0])
+    repeat = config.repeat(own_repeat)
+    added_repeat = 1 if own_repeat else repeat
+    label: Reward = "raw" if ours else "seen"
+    return SerialEnvs(envs, bases, label, config.columns, added_repeat, owned=owned)
 
 
 def built(config: EnvConfig) -> tuple[Any, Callable[[], Any] | None]:

@@ -1,83 +1,97 @@
 """Feeding a tracker from the resets and steps of a vector env that somebody else plays."""
 
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rollbook.envs.vector import VectorEnvAdapter
+from rollbook.envs import infos
+from rollbook.envs.columns import VectorColumns
+from rollbook.envs.infos import VectorStep
+from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
+from rollbook.episodes.columns import Column
+from rollbook.episodes.devices import to_host
+from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
-
-DEAD = "an env was stepped after its end with no reset; those steps are excluded as partial"
 
 
 class EpisodeMonitor:
-    def __init__(self, adapter: VectorEnvAdapter, tracker: Tracker):
-        self.adapter, self._tracker = adapter, tracker
+    def __init__(self, adapter: VectorEnvAdapter, tracker: Tracker, columns: Mapping[str, Column]):
+        self.adapter, self.tracker = adapter, tracker
         self.started = False  # Whether it is known which episodes were seen from their start.
-        self.dead: Any = None  # With autoreset disabled, the envs that wait for a reset.
-        self._unchecked: Any = None
-
-    def catch_up(self) -> None:
-        """Before counting steps that somebody takes on the env itself, who may have reset it."""
-        if self.started:
-            self._tracker.reset(~self.adapter.mid_episode())
-        self.before_step()
+        self._columns = VectorColumns(columns, adapter.num_envs) if columns else None
+        self._last: Counts | None = None
 
     def before_step(self) -> None:
         if not self.started:
-            if self.adapter.counts_in_results:
-                self._unchecked = np.ones(self.adapter.num_envs, bool)
-            else:
-                self._tracker.mark_partial(self.adapter.mid_episode())
-        elif self.dead is not None:
-            self._tracker.mark_partial(self.dead)
-            warnings.warn(DEAD, stacklevel=3)
-        self.started, self.dead = True, None
+            self.tracker.mark_partial(self.adapter.mid_episode())
+            self.started = True
 
-    def note_step(self, result: Any, actions: Any) -> Any:
-        adapter, tracker = self.adapter, self._tracker
-        score, terminated, truncated, envs, idle, restarted = adapter.counts(result)
-        if restarted is not None:
-            tracker.reset(restarted)
-        if self._unchecked is not None:
-            self._check_first_rows(result, envs)
-        view = adapter.view(result, actions) if tracker.columns else None
-        tracker.step(score, terminated, truncated, view, envs, idle)
-        if adapter.autoreset == "disabled":
-            ended = np.logical_or(terminated, truncated)
-            self.dead = ended if ended.any() else None
-        return result
+    def note_step(self, result: Any, actions: Any) -> None:
+        adapter, tracker = self.adapter, self.tracker
+        try:
+            step = adapter.unpack(result)
+            counts = self._last = adapter.counts(step)
+        except BaseException:
+            tracker.mark_partial()  # The envs have taken a step that is in no row.
+            raise
+        score, terminated, truncated, envs, idle, partial, before = counts
+        if before is not None:
+            self._finish(before)
+            if before.began.any():
+                tracker.reset(before.began)
+        values = self._columns and self._read(self._columns, step, counts, actions)
+        tracker.step(score, terminated, truncated, values, envs, idle, partial)
 
-    def note_reset(self, mask: Any, result: Any) -> Any:
-        if mask is not None and not self.started:
-            self.before_step()
-        restarted, unknown = self.adapter.after_reset(mask, result)
-        dead, self.dead = self.dead, None
-        self.started = mask is not None or not self.adapter.starts_at_random
-        if dead is not None and restarted is not None:
-            self.dead = dead & ~restarted if (dead & ~restarted).any() else None
+    def note_reset(self, mask: Array | None, result: Any) -> None:
+        restart = self.adapter.after_reset(mask, result)
+        self._finish(restart)
         # Resetting only envs that have just ended cuts nothing, and need not cost a settlement.
-        if dead is None or restarted is None or (restarted & ~dead).any():
-            self._tracker.reset(restarted)
-        if unknown is not None and unknown.any():
-            self._tracker.mark_partial(unknown)
-        return result
-
-    def before_counters_change(self) -> None:
-        """The env's step counters are about to be set, and must then be read again."""
-        self._tracker.mark_partial(self.adapter.mid_episode())
-        self.started = False
+        last, self._last = self._last, None
+        whole_row = last is not None and last.envs is None and self.adapter.marks_idle
+        if not (
+            last
+            and whole_row
+            and infos.ended(VectorStep(None, *last[:3], None))[restart.began].all()
+        ):
+            self.tracker.reset(restart.began, by_loop=True)
+        self.started = self.started or bool(restart.began.all())
+        if self._columns:
+            info = self.adapter.reset_info(infos.reset_values(result)[1])
+            envs = self.adapter.env_ids(info)
+            self._columns.note_reset(
+                info, restart.began[slice(None) if envs is None else envs], envs
+            )
 
     def cut_episodes(self) -> None:
-        """Steps will follow that are not watched."""
-        self.started, self.dead = False, None
-        self.adapter.after_reset(None, None)
-        self._tracker.reset()
+        """Steps or resets have gone unseen, or are about to."""
+        self._finish_undecided()
+        self.started, self._last = False, None
+        self.tracker.reset()
 
-    def _check_first_rows(self, result: Any, envs: Any) -> None:
-        """Where the env's own counter comes with its rows, each env's first row tells."""
-        self._tracker.mark_partial(self._unchecked & self.adapter.begun_before(result))
-        self._unchecked[slice(None) if envs is None else envs] = False
-        if not self._unchecked.any():
-            self._unchecked = None
+    def close(self) -> None:
+        self._finish_undecided()
+        self.adapter.close()
+
+    def _finish(self, restart: Restart) -> None:
+        if restart.finished is not None and restart.late_scores is not None:
+            self.tracker.finish(restart.finished, restart.late_scores)
+
+    def _finish_undecided(self) -> None:
+        if (over := self.adapter.surely_over()) is not None and over.any():
+            self.tracker.finish(over, np.zeros(len(over)))
+
+    def _read(
+        self, columns: VectorColumns, step: VectorStep, counts: Counts, actions: Any
+    ) -> dict[str, Any]:
+        """The columns' values and masks, as an info that the tracker reads by their names."""
+        adapter = self.adapter
+        found = columns.read(adapter.view(step, actions), counts.idle, counts.envs)
+        if not adapter.on_device:
+            done = infos.ended(step)
+            fresh = done & ~adapter.awaits_reset(done)
+            fresh = fresh if counts.idle is None else fresh | to_host(counts.idle)
+            if fresh.any():
+                columns.note_reset(adapter.reset_info(step.info), fresh, counts.envs)
+        values = {name: values for name, (values, _) in found.items()}
+        return values | {f"_{name}": seen for name, (_, seen) in found.items()}

@@ -1,30 +1,220 @@
-"""Observation normalisers that live in a user's wrappers."""
+"""Observation normalisers that live in a user's wrappers.
+
+A policy must be evaluated on the statistics that it was trained with, frozen, and applied at the
+same place among the wrappers.
+"""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from rollbook.envs.wrappers import walk_with_sub_envs
+import numpy as np
+
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.subenvs import SubEnvs
+from rollbook.envs.wrappers import (
+    is_from_gym,
+    is_instance,
+    keeps_observations,
+    walk,
+    walk_with_sub_envs,
+)
 from rollbook.errors import InputError
 
 
-def normalisers_in(env: Any) -> list[Any]:
-    """The wrappers that keep running statistics, those of sub-envs in this process included."""
-    return [each for each in walk_with_sub_envs(env) if "obs_rms" in getattr(each, "__dict__", {})]
+@dataclass(frozen=True)
+class Normaliser:
+    """A copy of one wrapper's statistics."""
+
+    name: str
+    moments: Any  # Its `obs_rms`: running moments, or a dict of them by observation key.
+    epsilon: float | None  # None for a class whose formula is not known.
+    clip: float
+    above: tuple[str, ...]  # The wrappers that may change its output, outermost first.
+
+    @property
+    def shapes(self) -> dict[object, tuple[int, ...]]:
+        by_key = self.moments if isinstance(self.moments, dict) else {None: self.moments}
+        return {key: np.shape(each.mean) for key, each in by_key.items()}
+
+    def check_fits(self, space: Any) -> None:
+        parts = getattr(space, "spaces", None)
+        shapes = {k: v.shape for k, v in parts.items()} if isinstance(parts, dict) else {}
+        if not self.shapes.items() <= {None: space.shape, **shapes}.items():
+            raise _not_wrapped_alike(self)
+
+    def __call__(self, obs: Any) -> Any:
+        def scaled(values: Any, moments: Any) -> Any:
+            standard = (np.asarray(values) - moments.mean) / np.sqrt(moments.var + self.epsilon)
+            return np.clip(standard, -self.clip, self.clip).astype(np.float32)
+
+        if isinstance(self.moments, dict):
+            return {**obs, **{key: scaled(obs[key], each) for key, each in self.moments.items()}}
+        return scaled(obs, self.moments)
 
 
-def frozen_like(env: Any, trained: Any) -> Any:
-    """A new env, given a frozen copy of the statistics that this wrapper has gathered."""
-    for wrapper in normalisers_in(env):
-        copied = wrapper.obs_rms = copy.deepcopy(trained.obs_rms)
-        for moments in copied.values() if isinstance(copied, dict) else [copied]:
-            moments.update = lambda _: None
-    return env
+@dataclass(frozen=True)
+class Statistics:
+    """Those of a training env, as they stand."""
+
+    normalisers: list[Normaliser]
+    env: Any
+
+    @classmethod
+    def of(cls, env: Any) -> "Statistics | None":
+        return cls(found, env) if (found := normalisers_in(env)) else None
+
+    @contextmanager
+    def watched(self) -> Iterator[list[object]]:
+        """Yields a list that grows whenever somebody looks at the live statistics."""
+        reads: list[object] = []
+        layers = [layer for layer in walk_with_sub_envs(self.env) if _normalises(layer)]
+        with ExitStack() as stack:
+            for own in {id(layer.__dict__): layer.__dict__ for layer in layers}.values():
+                stack.callback(own.update, obs_rms=own["obs_rms"])
+                own["obs_rms"] = _Watched(own["obs_rms"], reads)
+            yield reads
+
+
+class _Watched:
+    def __init__(self, moments: Any, reads: list[object]):
+        self._moments, self._reads = moments, reads
+
+    def __getattr__(self, name: str) -> Any:
+        self._reads.append(name)
+        return getattr(self._moments, name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.__getattr__("__getitem__")(key)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._moments)
+
+
+def _normalises(layer: object) -> bool:
+    own = getattr(layer, "__dict__", {})
+    return "obs_rms" in own and own.get("norm_obs", True)
+
+
+def normalising_layers(env: Any) -> list[Any]:
+    """The wrappers that keep running statistics, outermost first."""
+    return list(filter(_normalises, walk(env)))
+
+
+def normalisers_in(env: Any, above: tuple[str, ...] = ()) -> list[Normaliser]:
+    """Outermost first. Of a vector env's sub-envs, those of the first."""
+    found = []
+    *wrappers, core = walk(env)
+    for layer in (*wrappers, core):
+        if _normalises(layer):
+            known = is_from_gym(layer, "NormalizeObservation") or _is_vec_normalize(layer)
+            epsilon, clip = layer.epsilon if known else None, vars(layer).get("clip_obs", np.inf)
+            moments = copy.deepcopy(layer.obs_rms)
+            found.append(Normaliser(layer.__class__.__name__, moments, epsilon, clip, above))
+        elif layer is not core and not keeps_observations(layer):
+            above += (layer.__class__.__name__,)
+    if sub_envs := SubEnvs.of(core):
+        found += sub_envs.call_first(partial(normalisers_in, above=above))
+    return found
+
+
+def _is_vec_normalize(layer: object) -> bool:
+    return is_instance(layer, "stable_baselines3", "VecNormalize")
 
 
 def refuse_normalisers(envs: Sequence[Any]) -> None:
     if found := [each for env in envs for each in normalisers_in(env)]:
         raise InputError(
-            f"{type(found[0]).__name__} keeps statistics that evaluations and saved policies would "
+            f"{found[0].name} keeps statistics that evaluations and saved policies would "
             "lack; remove it, and normalise_obs will do its job"
         )
+
+
+@contextmanager
+def frozen(env: Any, trained: Sequence[Normaliser] | None) -> Iterator[None]:
+    """Stop the env's own normalisers from learning, after giving them the `trained` statistics."""
+    *_, core = walk(env)
+    outer = len(normalising_layers(env))
+    with ExitStack() as stack:
+        _freeze(trained and trained[:outer], env)
+        stack.callback(_thaw, env)
+        if sub_envs := SubEnvs.of(core):
+            sub_envs.call(partial(_freeze, trained and trained[outer:]))
+            stack.callback(sub_envs.call, _thaw)
+        yield
+
+
+def _freeze(trained: Sequence[Normaliser] | None, env: Any) -> None:
+    for number, layer in enumerate(normalising_layers(env)):
+        if trained:
+            layer.obs_rms = copy.deepcopy(trained[number].moments)
+            if _is_vec_normalize(layer) and trained[number].epsilon is not None:
+                layer.epsilon, layer.clip_obs = trained[number].epsilon, trained[number].clip
+        for moments in _each(layer.obs_rms):
+            moments.update = _ignore
+
+
+def _thaw(env: Any) -> None:
+    for layer in normalising_layers(env):
+        for moments in _each(layer.obs_rms):
+            vars(moments).pop("update", None)
+
+
+def _ignore(batch: object) -> None:
+    pass
+
+
+def _each(moments: Any) -> list[Any]:
+    return list(moments.values()) if isinstance(moments, dict) else [moments]
+
+
+@contextmanager
+def normalised_like(env: Any, trained: Sequence[Normaliser]) -> Iterator[Normaliser | None]:
+    """Make the env observe as the training env did.
+
+    Yields the normaliser that is still to be applied to what it returns, if any.
+    """
+    own, first = normalisers_in(env), trained[0]
+    if [each.shapes for each in own] == [each.shapes for each in trained]:
+        with frozen(env, trained):
+            yield None
+        return
+    if own or len(trained) > 1 or first.epsilon is None:
+        raise _not_wrapped_alike(first)
+    if not first.above:
+        yield first
+        return
+    changing = [layer for layer in list(walk(env))[:-1] if not keeps_observations(layer)]
+    if tuple(layer.__class__.__name__ for layer in changing[: len(first.above)]) != first.above:
+        raise _not_wrapped_alike(first)
+    _, beneath, *_ = walk(changing[len(first.above) - 1])
+    hooks = Hooks()
+    for methods in ("step_wait",) if hasattr(type(beneath), "step_wait") else ("step",), ("reset",):
+        hooks.add_to_all(beneath, methods, partial(_with_normalised_obs, first))
+    try:
+        yield None
+    finally:
+        hooks.close()
+
+
+def _not_wrapped_alike(trained: Normaliser) -> InputError:
+    return InputError(
+        f"training normalised its observations with {trained.name}, so evaluation needs an env "
+        "with that wrapper in the same place; pass a function that makes one"
+    )
+
+
+def _with_normalised_obs(
+    normaliser: Normaliser, call: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    result = call(*args, **options)
+    if not isinstance(result, tuple):
+        return normaliser(result)
+    for info in result[-1] if isinstance(result[-1], list | tuple) else ():
+        if (final := info.get("terminal_observation")) is not None:
+            info["terminal_observation"] = normaliser(final)
+    return normaliser(result[0]), *result[1:]

@@ -21,7 +21,6 @@ def first_seed(seed: int, stream: int = 0) -> int:
 class Start(NamedTuple):
     obs: Any
     action_mask: Any = None
-    partial: Array | None = None  # Envs that are part-way through an episode all the same.
     starts: Any = None  # All True, where that must be an array of the envs' own kind.
 
 
@@ -39,6 +38,7 @@ class Step(NamedTuple):
     columns: Any = None  # Values of the user's columns, by name.
     action_mask: Any = None
     next_mask: Any = None  # That of `next_obs`.
+    partial: Any = None  # Rows of episodes that were not played whole.
 
 
 class Envs(ABC):
@@ -47,7 +47,9 @@ class Envs(ABC):
     num_envs: int
     observation_space: gymnasium.Space[Any]
     action_space: gymnasium.Space[Any]
-    reward: Reward
+    reward: Reward  # What can be said of the scores so far.
+    # Whether a timeout has come with no final observation, so that the one before stood in.
+    approximate_timeouts = False
     on_device = False  # A simulator: looking at a step's flags would wait for its device.
     originals: Sequence[Any] = ()  # The live env objects that stepping changes.
 

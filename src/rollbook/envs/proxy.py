@@ -1,9 +1,15 @@
 """A stand-in for a user's env that passes for the env itself."""
 
 import copy
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from rollbook.envs.columns import Form, for_any_form
+from rollbook.envs.hooks import RESETS, STEPS, Hooks, can_hook
+from rollbook.envs.normalisers import Normaliser, Statistics, normalisers_in
 from rollbook.envs.wrappers import walk_with_sub_envs
+from rollbook.episodes.columns import Column
 from rollbook.episodes.tracker import Tracker
 
 
@@ -54,17 +60,61 @@ class Proxy:
         return copy.copy, (self._inner,)
 
 
+class _Calls:
+    """Tells the calls that go through a proxy from those that reach the env past it."""
+
+    __slots__ = ("_expected", "closed", "counted", "missed", "missed_steps")
+
+    def __init__(self, env: Any, hooks: Hooks):
+        self._expected = self.missed = self.missed_steps = self.counted = self.closed = False
+        if can_hook(env):
+            hooks.add_to_all(env, STEPS, self._step)
+            hooks.add_to_all(env, RESETS, self._reset)
+
+    def make(self, call: Callable[..., Any], args: Any, options: Any) -> Any:
+        self._expected = True
+        try:
+            return call(*args, **options)
+        finally:
+            self._expected = False
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        if not self._expected:
+            self.missed = self.missed_steps = True
+        return step(*args, **options)
+
+    def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self.missed |= not self._expected
+        return reset(*args, **options)
+
+
 class Tracked(Proxy):
     """A proxy whose steps a tracker counts."""
 
-    __slots__ = ("_tracker",)
+    __slots__ = ("_calls", "_columns", "_form", "_hooks", "_last_normalisers", "_tracker")
 
-    def __init__(self, env: Any, tracker: Tracker):
+    def __init__(self, env: Any, tracker: Tracker, columns: Mapping[str, Column], hooks: Hooks):
         super().__init__(env)
-        self._tracker = tracker
+        self._tracker, self._columns, self._hooks = tracker, columns, hooks
+        self._calls = _Calls(env, hooks)
+        self._form: Form = "single"
+        self._last_normalisers: list[Normaliser] = []
+
+    def _normalisers(self) -> list[Normaliser]:
+        """Those in workers are gone once the env is closed."""
+        found = normalisers_in(self._inner)
+        return found if len(found) >= len(self._last_normalisers) else self._last_normalisers
 
     def _cut_episodes(self) -> None:
         self._tracker.reset()
+        self._calls.missed = False
+
+    def _stop(self) -> None:
+        self._hooks.close()
+        self._calls.closed, self._calls.missed = True, False
+
+    def _warn_unseen(self) -> None:
+        warnings.warn("steps taken now do not reach the run: the run is closed", stacklevel=1)
 
 
 def is_tracked(env: Any) -> bool:
@@ -74,7 +124,30 @@ def is_tracked(env: Any) -> bool:
 def set_aside(proxy: Tracked) -> Any:
     """The env itself, for steps that are not training's. Training's open episodes are cut."""
     proxy._cut_episodes()
+    proxy._calls.counted = True
     return proxy._inner
+
+
+def hooks_of(proxy: Tracked) -> Hooks:
+    """Those that are removed when tracking stops."""
+    return proxy._hooks
+
+
+def stop_tracking(proxy: Tracked) -> None:
+    proxy._stop()
+
+
+def was_bypassed(proxy: Tracked) -> bool:
+    """Whether the env has been stepped, and never through its proxy."""
+    return proxy._calls.missed_steps and not proxy._calls.counted
+
+
+def columns_of(proxy: Tracked) -> dict[str, Column]:
+    return for_any_form(proxy._columns, proxy._form)
+
+
+def statistics_of(proxy: Tracked) -> Statistics | None:
+    return Statistics(found, proxy._inner) if (found := proxy._normalisers()) else None
 
 
 def proxies_in(env: Any) -> list[Tracked]:

@@ -12,7 +12,6 @@ import numpy as np
 
 from rollbook.envs.protocol import Start
 from rollbook.envs.serial import SerialEnvs
-from rollbook.envs.wrappers import splits_lives, wrapper_names
 from rollbook.episodes.table import Array
 from rollbook.trees import tree_leaves
 
@@ -33,7 +32,4 @@ def replay(envs: SerialEnvs, saved: Mapping[str, Any], seed: int) -> tuple[Start
             same &= (found == expected).reshape(len(same), -1).all(axis=1)
     except Exception:  # noqa: BLE001 - Off its old path, an env may well refuse the old actions.
         same[:] = False
-    start = envs.restart({index: seed + index for index in np.flatnonzero(~same).tolist()})
-    # A lives wrapper swallows a reset in mid-game, so the rest of that game must not score.
-    has_lives = [any(map(splits_lives, wrapper_names(env))) for env in envs.envs]
-    return start._replace(partial=~same & has_lives), same
+    return envs.restart({index: seed + index for index in np.flatnonzero(~same).tolist()}), same

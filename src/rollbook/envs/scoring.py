@@ -1,119 +1,216 @@
-"""The raw score and the game's end, for Gymnasium envs whose wrappers change them."""
+"""One env's score and the ends of its games, learned by watching what its wrappers do.
+
+The score is taken at the innermost recorder, or beneath the wrappers that Rollbook applies, or
+else as the env returns it. A meter beneath each unknown wrapper sees what is paid and reset there.
+That gives the score, and shows whether it is still the reward of the env at the bottom.
+"""
 
 import math
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
 
-import numpy as np
+from rollbook.envs.adapters.old_gym import five_values
+from rollbook.envs.batching import as_reward
+from rollbook.envs.hooks import Hooks, can_hook
+from rollbook.envs.wrappers import (
+    elapsed_steps,
+    is_neutral,
+    is_recorder,
+    passes_on,
+    recorded_so_far,
+    walk,
+)
+from rollbook.episodes.scores import Reward
+from rollbook.errors import InputError
 
-from rollbook.envs.wrappers import Layers, is_recorder, walk, wrapper_names
-from rollbook.episodes.table import Array
-
-
-class Scorer(Protocol):
-    def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
-        """This step's share of the score, and whether the whole game is over."""
-
-    def restart(self) -> bool:
-        """Forget the game in progress. Returns whether a lives wrapper may be going on with it."""
-
-
-class Lives:
-    """Tells a lost life from other endings that the env underneath did not make."""
-
-    def __init__(self, layers: Layers):
-        self._named, self._before = layers.has_lives, None
-
-    def lost(self, truncated: bool, info: Mapping[str, Any]) -> bool:
-        """To be asked at every step."""
-        before, lives = self._before, info.get("lives")
-        self._before = lives
-        fell = before is not None and lives is not None and 0 < lives < before
-        return not truncated and (self._named or fell)
+ROUNDING = 1e-6  # A reward that has only passed through float32 is the same reward.
 
 
-class RecordScorer:
-    """Takes the whole score, at the game's end, from an inner recorder's entry in the info."""
+class _Meter:
+    """What one layer has paid since it was last asked, up to its game's end."""
 
-    def __init__(self, layers: Layers, recorder: Any = None):
-        self._layers, self._lives, self._recorder = layers, Lives(layers), recorder
-        self._seen, self._playing = 0.0, False
+    __slots__ = ("earned", "final", "over", "stepped", "usable", "was_over")
+
+    def __init__(self, earned: float):
+        self.earned, self.over, self.stepped = earned, False, False
+        self.usable: bool | None = None  # Whether its rewards are numbers, once it has paid one.
+        self.final: float | None = None  # After a reset: what the game before it had still earned.
+        self.was_over = False
+
+    def step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        result = step(*args, **options)
+        self.stepped = True
+        if not self.over and self.usable is not False:  # A careless repeat steps on past the end.
+            try:
+                reward = result[1]
+                self.earned += reward if type(reward) is float else as_reward(reward)
+                self.over, self.usable = bool(result[2] or (len(result) == 5 and result[3])), True
+            except (InputError, LookupError, TypeError, ValueError, RuntimeError):
+                self.usable = False
+        return result
+
+    def reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        if self.final is None:
+            self.final, self.was_over = self.earned, self.over
+        self.earned, self.over, self.stepped = 0.0, False, False
+        return reset(*args, **options)
+
+    @property
+    def ended(self) -> bool:
+        return self.over if self.final is None else self.was_over
+
+    def take(self, done: bool) -> float:
+        if self.final is None:
+            earned, self.earned = self.earned, 0.0
+        elif done:  # What has been paid since the reset belongs to the next game.
+            earned, self.final = self.final, 0.0
+        else:
+            earned, self.earned, self.final = self.final + self.earned, 0.0, None
+        return earned
+
+
+def _layers(env: object, beneath: object) -> list[Any]:
+    """A wrapper may keep the env that it was given under any name."""
+    layers = list(walk(env))
+    in_sight = beneath is None or any(layer is beneath for layer in layers)
+    return layers if in_sight else [*layers, *walk(beneath)]
+
+
+class ScoreProbe:
+    """Follows every step and reset of an env. After each, its attributes say what that meant."""
+
+    def __init__(self, env: Any, hooks: Hooks, beneath: object = None):
+        """The score is taken no higher than at `beneath`, one of the env's layers."""
+        layers = _layers(env, beneath)
+        recorders = [depth for depth, layer in enumerate(layers[:-1]) if is_recorder(layer)]
+        mark = max([0, *recorders, *(d for d, layer in enumerate(layers) if layer is beneath)])
+        # The env may have been reset before it was watched, and a reset may pay.
+        earned, length = recorded_so_far(layers[mark]) if mark in recorders else (0.0, 0)
+        self._all: list[_Meter] = []
+        self._above_mark = 0
+        for depth, layer in enumerate(layers[1:], 1):
+            if not is_neutral(layers[depth - 1]) and can_hook(layer):
+                self._all.append(meter := _Meter(earned))
+                hooks.add(layer, "step", meter.step)
+                hooks.add_to_all(layer, ("reset",), meter.reset)
+                self._above_mark += depth <= mark
+        self._choose_meters(lambda meter: True)
+        self._settled = False
+        self._label: Reward = "record" if self._scored and mark in recorders else "seen"
+        self._may_swallow = not all(passes_on(layer, "reset") for layer in layers[:-1])
+        self._playing = bool(length or elapsed_steps(env))
+        self._awaits_reset = self._lost_life = self._partial = False
+        self._lives: Any = None
+        self._ender: _Meter | None = None
+        self._real_enders: set[_Meter | None] = set()
+        hooks.add(env, "step", self._step)
+        hooks.add_to_all(env, ("reset",), self._reset)
+
+        self.score = 0.0
+        self.shaped = False  # Whether the score has ever differed from the bottom env's.
+        self.partial = False  # Whether the step's game goes on from before a swallowed reset.
+        self.idle = False  # Whether the step only reset the env.
+        self.restarted = False  # Whether a wrapper reset the env within the step.
+        # Whether a wrapper has made an ending that may be a lost life. The next reset tells: a
+        # lives wrapper swallows it. If it does reach the game, `late_score` is set.
+        self.in_doubt = False
+        self.goes_on = False  # Whether the game is taken to go on past the ending.
+        self.late_score: float | None = None
 
     @classmethod
-    def of(cls, env: Any) -> "tuple[RecordScorer | None, Layers]":
-        """For a single env in this process: a scorer if it needs one, and its layers."""
-        names = wrapper_names(env)
-        layers = Layers.of(names, within_reach=True)
-        named = zip(walk(env), names, strict=False)
-        recorders = (layer for layer, name in named if is_recorder(name))
-        return cls(layers, next(recorders)) if layers.uses_record else None, layers
+    def needed(cls, env: Any, hooks: Hooks, beneath: object = None) -> "ScoreProbe | None":
+        *wrappers, _ = _layers(env, beneath)
+        return None if all(map(is_neutral, wrappers)) else cls(env, hooks, beneath)
 
-    def read(self, reward: float, done: bool, truncated: bool, info: Any) -> tuple[float, bool]:
-        if not self._layers.uses_record:
-            return reward, done
-        self._seen, self._playing = self._seen + float(reward), True
-        lost_a_life = self._lives.lost(truncated, info)
-        if not done:
-            return 0.0, False
-        # A recorder can be given any key to write under.
-        entries = (info.get("episode"), *info.values())
-        record = next(filter(_is_record, entries), None)
-        if record is None and lost_a_life:
-            return 0.0, False
-        seen, self._seen, self._playing = self._seen, 0.0, False
-        if record is not None:
-            return float(np.sum(record["r"])), True
-        if self._recorder is not None:  # A wrapper outside it has ended the episode.
-            own = vars(self._recorder)
-            return float(np.sum(own.get("episode_returns", own.get("rewards")), dtype=float)), True
-        if not self._layers.distorted:
-            return seen, True
-        warnings.warn(
-            "a wrapper ended an episode outside the env's statistics wrapper, so its raw score is "
-            "unknown and it is excluded as invalid; put that wrapper inside the statistics wrapper",
-            stacklevel=1,
-        )
-        return math.nan, True
+    @property
+    def reward(self) -> Reward:
+        return "shaped" if self.shaped else self._label
 
-    def restart(self) -> bool:
-        doubtful, self._seen, self._playing = self._playing and self._layers.has_lives, 0.0, False
-        return doubtful
+    @property
+    def surely_over(self) -> bool:
+        """For an ending that no reset will follow: whether its wrapper's others were final."""
+        return self.goes_on and self._ender in self._real_enders and not self._lost_life
 
+    def _choose_meters(self, wanted: Callable[[_Meter], object]) -> None:
+        self._meters = list(filter(wanted, self._all))
+        above_mark = list(filter(wanted, self._all[: self._above_mark]))
+        self._scored = above_mark[-1] if above_mark else None
+        self._bottom = self._meters[-1] if self._meters else None
 
-def _is_record(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and "r" in entry and "l" in entry
+    def _step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        result = step(*args, **options)
+        _, reward, terminated, truncated, info = result if len(result) == 5 else five_values(result)
+        if not self._settled:  # Beneath a wrapper that makes a number of a vector, nothing counts.
+            self._choose_meters(lambda meter: meter.usable)
+            self._settled = all(meter.usable is not None for meter in self._all)
+        self.late_score, self.idle, self.restarted = None, False, False
+        if self._awaits_reset and self._only_resets():
+            self.score, self.idle = 0.0, True
+            return result
+        self.in_doubt = self.goes_on = False
+        self._playing, self.partial, done = True, self._partial, bool(terminated or truncated)
+        score = reward if type(reward) is float else as_reward(reward)
+        if (bottom := self._bottom) is not None:
+            self.shaped |= bottom.final is not None and not done  # Several games pass for one.
+            paid, scored = bottom.take(done), self._scored
+            score = score if scored is None else paid if scored is bottom else scored.take(done)
+            if score != paid and not self.shaped:
+                self.shaped = not math.isclose(score, paid, rel_tol=ROUNDING) and paid == paid
+        self.score = score
+        before, self._lives = self._lives, info.get("lives") if isinstance(info, Mapping) else None
+        if done:
+            self._note_ending(bool(truncated), before)
+        return result
 
+    def _only_resets(self) -> bool:
+        """On a step that follows an ending with no reset: an autoreset wrapper may see to it."""
+        inner = next((meter for meter in self._meters if meter.final is not None), None)
+        self.restarted = inner is not None
+        if inner is None:
+            self._awaits_reset = False
+            for meter in self._meters:
+                meter.over = False
+            return False
+        self._note_reset()
+        return not inner.stepped
 
-class BatchScorer:
-    """A `RecordScorer` for each env of a vector env."""
+    def _note_ending(self, truncated: bool, lives_before: Any) -> None:
+        bottom, scored = self._bottom, self._scored
+        self._awaits_reset = True
+        if bottom is None:
+            return
+        counted = isinstance(self._lives, Real) and isinstance(lives_before, Real)
+        self._lost_life = counted and 0 < self._lives < lives_before
+        self._ender = next((meter for meter in reversed(self._meters) if meter.ended), None)
+        self.in_doubt = not bottom.ended and not truncated and self._may_swallow
+        self.goes_on = self.in_doubt and scored is not None and not scored.ended
+        self.shaped |= self._lost_life and not (self.goes_on or bottom.ended or truncated)
+        if any(meter.final is not None for meter in self._meters):
+            self._note_reset()
+            self.score += self.late_score or 0.0
+            self.late_score, self.restarted = None, True
 
-    def __init__(self, each: Sequence[Layers]):
-        self._scorers = [RecordScorer(layers) for layers in each]
+    def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        result = reset(*args, **options)
+        self._note_reset()
+        return result
 
-    @classmethod
-    def of(cls, each: Sequence[Layers]) -> "BatchScorer | None":
-        return cls(each) if any(layers.uses_record for layers in each) else None
-
-    def read(
-        self,
-        rewards: Array,
-        done: Array,
-        truncated: Array,
-        info_of: Callable[[int], Any],
-        lives: Any,
-    ) -> tuple[Array, Array]:
-        """(score, game over). `info_of` is asked only about envs that are done."""
-        scores, over = [], []
-        steps = zip(self._scorers, rewards.tolist(), done.tolist(), truncated.tolist(), strict=True)
-        for env, (scorer, reward, ended, timed_out) in enumerate(steps):
-            info = info_of(env) if ended else {} if lives is None else {"lives": lives[env]}
-            score, game_over = scorer.read(reward, ended, timed_out, info)
-            scores.append(score)
-            over.append(game_over)
-        return np.array(scores), np.array(over)
-
-    def restart(self, mask: Array) -> Array:
-        """Returns the envs whose game may be going on all the same."""
-        pairs = zip(self._scorers, mask, strict=True)
-        return np.array([bool(wanted) and scorer.restart() for scorer, wanted in pairs])
+    def _note_reset(self) -> None:
+        bottom, scored = self._bottom, self._scored
+        doubted, self.goes_on = self.goes_on and self._awaits_reset, False
+        self._awaits_reset, self.in_doubt, self.late_score = False, False, None
+        if scored is not None and scored.final is None and not scored.over:  # It was swallowed.
+            self.goes_on = doubted
+            self._partial |= self._playing and not doubted
+        else:
+            if bottom is not None and self._playing and not bottom.ended:
+                self.shaped |= bottom.final is None or (doubted and self._lost_life)
+            if doubted and scored is not None:
+                self.late_score = scored.final or 0.0
+                self._real_enders.add(self._ender)
+            self._partial = self._playing = False
+        for meter in self._all:
+            # A game that ended without a reset of its own has been restarted further down.
+            meter.over = meter.over and (meter.final is not None or self.goes_on)
+            meter.final = None

@@ -1,18 +1,18 @@
 """Single envs, stepped one after another and reset by Rollbook."""
 
 import copy
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from rollbook.envs.batching import action_mask_in, check_shapes, stacker, unstack
+from rollbook.envs.batching import action_mask_in, as_reward, check_shapes, stacker, unstack
+from rollbook.envs.columns import over_repeats, value_at_reset
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.protocol import HostEnvs, Start, Step
-from rollbook.envs.repeat import over_repeats
-from rollbook.envs.scoring import Scorer
-from rollbook.envs.wrappers import walk
+from rollbook.envs.scoring import ScoreProbe
+from rollbook.envs.wrappers import mask_method
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
@@ -25,45 +25,55 @@ class SerialEnvs(HostEnvs):
     def __init__(
         self,
         envs: Sequence[gymnasium.Env[Any, Any]],
-        scorers: Sequence[Scorer | None],
+        bases: Sequence[object],
         reward: Reward,
         columns: Mapping[str, Column],
         action_repeat: int = 1,
         *,
         owned: bool = True,
     ):
+        """Each env's score is taken no higher than at its base, which `reward` describes."""
         self.envs = self.originals = envs
         self.num_envs = len(envs)
         self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
         self.reward = reward
-        self._scorers = scorers if any(scorers) else ()
+        self._hooks = Hooks()
+        probes = [ScoreProbe.needed(e, self._hooks, b) for e, b in zip(envs, bases, strict=True)]
+        self._probes = probes if any(probes) else []
+        if any(probe and probe.reward == "record" for probe in probes):
+            self.reward = "record"
         self._columns = columns
         self._repeat = action_repeat
         self._owned = owned
         self._stack = stacker(self.observation_space)
-        self._seeds: Any = itertools.repeat(None)
+        self._next_seed: int | None = None
+        self._begun: dict[
+            int, tuple[object, Any]
+        ] = {}  # Resets made ahead of time, and their seeds.
+        self._reset_infos: dict[int, Any] = {}
         self.origins: list[Any] = [None] * len(envs)  # What each env's episode began from.
         self._obs: list[Any] = [None] * len(envs)
         self._masks: list[Any] = [None] * len(envs)
-        self._mask_methods = [_mask_method(env) for env in envs]
+        self._mask_methods = [mask_method(env) for env in envs]
 
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
-        later = seed + self.num_envs
-        self._seeds = itertools.count(later) if seed_each_episode else itertools.repeat(None)
+        self._next_seed = seed + self.num_envs if seed_each_episode else None
         return self.restart({index: seed + index for index in range(self.num_envs)})
 
     def restart(self, origins: Mapping[int, Any]) -> Start:
         """Begin these envs' episodes, each from a seed or from a state of its generator."""
         for index, origin in origins.items():
             env, seeded = self.envs[index], isinstance(origin, int)
-            if self._scorers and (scorer := self._scorers[index]):
-                scorer.restart()
             if origin and not seeded:
                 if self._obs[index] is None:  # Some envs make their generator when first seeded.
                     env.reset(seed=0)
                 env.unwrapped.np_random.bit_generator.state = origin
-            obs, info = env.reset(seed=origin if seeded else None)
+            seed, result = self._begun.pop(index, (None, None))
+            obs, info = (
+                result if seeded and seed == origin else env.reset(seed=origin if seeded else None)
+            )
+            self._reset_infos[index] = dict(info)
             self._obs[index], self.origins[index] = obs, origin
             self._masks[index] = self._mask(index, obs, info)
         check_shapes("the env's observation", self._obs[0], self.observation_space, ())
@@ -74,8 +84,9 @@ class SerialEnvs(HostEnvs):
         masks = None if self._masks[0] is None else self._masks
         rewards: list[Any] = [0.0] * count
         terminations, truncations = [False] * count, [False] * count
-        plain = not self._scorers and not self._columns and self._repeat == 1
+        plain = not self._probes and not self._columns and self._repeat == 1
         scores, game_overs = (None, None) if plain else ([0.0] * count, [False] * count)
+        partial = [False] * count if self._probes else None
         values = {name: np.full(count, None) for name in self._columns}
         finals, final_masks = {}, {}
         choices = unstack(actions, count)
@@ -83,12 +94,14 @@ class SerialEnvs(HostEnvs):
             env = self.envs[index]
             if scores is None or game_overs is None:
                 obs, reward, terminated, truncated, info = env.step(choices[index])
-                over = True
+                probe = None
             else:
-                result, scores[index], over = self._full_step(index, choices[index], values)
+                probe = self._probes[index] if self._probes else None
+                result, scores[index] = self._full_step(index, choices[index], values, probe)
                 obs, reward, terminated, truncated, info = result
-                game_overs[index] = over
-            rewards[index] = reward if type(reward) is float else _number(reward)
+                if probe is not None and partial is not None:
+                    partial[index] = probe.partial
+            rewards[index] = reward if type(reward) is float else as_reward(reward)
             if terminated or truncated:
                 terminations[index], truncations[index] = bool(terminated), bool(truncated)
                 # The reset may write into the same array.
@@ -96,12 +109,10 @@ class SerialEnvs(HostEnvs):
                 if masks:
                     mask = self._mask(index, obs, info) if truncated else None
                     final_masks[index] = masks[index] if mask is None else mask
-                # A finished env waits for its seed, as lives wrappers swallow a second reset.
-                if not over:
-                    obs, info = env.reset()
-                elif active is None:
-                    self.origins[index] = _generator_state(env)
-                    obs, info = env.reset(seed=next(self._seeds))
+                obs, info = self._after_ending(index, probe, active is not None) or (obs, info)
+                if scores is not None and game_overs is not None:
+                    game_overs[index] = not (probe and probe.goes_on)
+                    scores[index] += (probe and probe.late_score) or 0.0
             observations[index] = obs
             if masks and (mask := self._mask(index, obs, info)) is not None:
                 masks[index] = mask
@@ -117,9 +128,37 @@ class SerialEnvs(HostEnvs):
         mask = next_mask = self._action_mask()
         if masks and finals:
             next_mask = np.array([final_masks.get(i, own) for i, own in enumerate(masks)], bool)
-        return Step(batch, next_obs, rewards, *flags, None, values, mask, next_mask)
+        return Step(batch, next_obs, rewards, *flags, None, values, mask, next_mask, partial)
+
+    def _after_ending(self, index: int, probe: ScoreProbe | None, finishing: bool) -> Any:
+        """Reset the env and return the result, unless it is to wait for its next seed."""
+        env, origin, seed = self.envs[index], self.origins[index], self._next_seed
+        if finishing:
+            # A lives wrapper would swallow a second reset, and its seed with it. So an env is
+            # reset now only if it must play on, or if that alone shows whether its game is over.
+            if not (probe and (probe.in_doubt or probe.partial)):
+                return None
+            seeded = seed is not None and isinstance(origin, int)
+            seed = origin + self.num_envs * (not probe.partial) if seeded else None
+        state = _generator_state(env)
+        result = env.reset(seed=seed)
+        self._note_shaping(probe)
+        if probe and probe.goes_on:
+            return result
+        if self._columns:
+            self._reset_infos[index] = dict(result[1])
+        if not finishing:
+            self.origins[index], self._next_seed = state, None if seed is None else seed + 1
+        elif probe and not probe.partial:
+            self._begun[index] = seed, result
+        return result
+
+    def _note_shaping(self, probe: ScoreProbe | None) -> None:
+        if probe and probe.shaped:
+            self.reward = "shaped"
 
     def close(self) -> None:
+        self._hooks.close()
         for env in self.envs if self._owned else ():
             env.close()
 
@@ -130,16 +169,15 @@ class SerialEnvs(HostEnvs):
     def _action_mask(self) -> Array | None:
         return None if self._masks[0] is None else np.array(self._masks, bool)
 
-    def _full_step(self, index: int, action: Any, values: Any) -> tuple[Any, float, bool]:
-        """One agent step, with repeats, scoring and columns: (result, score, game over)."""
+    def _full_step(
+        self, index: int, action: Any, values: Any, probe: ScoreProbe | None
+    ) -> tuple[Any, float]:
+        """One agent step, with repeats, scoring and columns: (result, score)."""
         total = score = 0.0
         for repeat in range(self._repeat):
             obs, reward, terminated, truncated, info = self.envs[index].step(action)
-            earned = reward = _number(reward)
-            over = done = bool(terminated or truncated)
-            if self._scorers and (scorer := self._scorers[index]):
-                earned, over = scorer.read(reward, done, truncated, info)
-            total, score = total + reward, score + earned
+            reward = as_reward(reward)
+            total, score = total + reward, score + (probe.score if probe else reward)
             view = StepView(obs, action, reward, terminated, truncated, info)
             for name, column in self._columns.items():
                 value, before = _one_value(name, column.read(view)[0]), values[name][index]
@@ -147,26 +185,19 @@ class SerialEnvs(HostEnvs):
                     merged = before is not None
                     value = over_repeats(column, before, value, repeat, np) if merged else value
                     values[name][index] = value
-            if done:
+            if terminated or truncated:
                 break
-        return (obs, total, terminated, truncated, info), score, over
+        if self._columns and (reset_info := self._reset_infos.pop(index, None)):
+            for name, column in self._columns.items():
+                if values[name][index] is None:
+                    values[name][index] = value_at_reset(column, reset_info)
+        self._note_shaping(probe)
+        return (obs, total, terminated, truncated, info), score
 
 
 def _generator_state(env: Any) -> Any:
     generator = getattr(env.unwrapped, "np_random", None)
     return generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
-
-
-def _mask_method(env: Any) -> Any:
-    """The outermost `action_masks()`, as envs written for SB3's MaskablePPO have."""
-    return next((e.action_masks for e in walk(env) if hasattr(type(e), "action_masks")), None)
-
-
-def _number(reward: Any) -> float:
-    try:
-        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
-    except (TypeError, ValueError):
-        raise InputError(f"the env's reward must be one number, not {reward!r}") from None
 
 
 def _one_value(name: str, value: Any) -> Any:

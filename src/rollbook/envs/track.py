@@ -1,153 +1,254 @@
-"""Tracking proxies for single and vector envs in Gymnasium's manner."""
+"""`run.track`: a stand-in for each kind of env, which counts what passes through it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from rollbook.envs.adapters.old_gym import final_values, five_values
-from rollbook.envs.adapters.simulators import COUNTER
-from rollbook.envs.monitor import DEAD, EpisodeMonitor
+from rollbook.envs.adapters.gymnasium import DEAD
+from rollbook.envs.adapters.old_gym import final_values, five_values, two_values
+from rollbook.envs.adapters.pettingzoo import TrackedTeam, team_columns
+from rollbook.envs.batching import as_reward
+from rollbook.envs.columns import read_single
+from rollbook.envs.detect import compiled_adapter, vector_adapter
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.monitor import EpisodeMonitor
 from rollbook.envs.proxy import Tracked
-from rollbook.envs.scoring import Scorer
-from rollbook.envs.vector import VectorEnvAdapter
-from rollbook.envs.wrappers import elapsed_steps
-from rollbook.episodes.columns import StepView
+from rollbook.envs.scoring import ScoreProbe
+from rollbook.envs.wrappers import comes_from, elapsed_steps, is_instance
+from rollbook.episodes.columns import Column, ColumnSpecs, StepView, keyed_by_name
+from rollbook.episodes.scores import Reward
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 
+MakeTracker = Callable[[int, str, ColumnSpecs | None, Callable[[], Reward]], Tracker]
 _FLAGS = np.array([False]), np.array([True])
 
 
-class TrackedEnv(Tracked):
-    __slots__ = ("_resetting", "_scorer", "_state")
+def tracked(
+    env: Any, make_tracker: MakeTracker, columns: Mapping[str, Column], autoreset: object
+) -> Tracked:
+    if isinstance(env, type) or not (hasattr(env, "step") and callable(env.step)):
+        raise InputError(f"track() takes an env, not {env!r}")
+    if compiled_adapter(env):
+        raise InputError(
+            f"{type(env).__name__} runs inside compiled code, where it cannot be watched; "
+            "give its rewards and flags to run.record()"
+        )
+    named = keyed_by_name(columns)
+    if adapter := vector_adapter(env, autoreset):
+        adapter.marks_idle |= bool(columns)  # A reset-only row has the info of the reset.
+        mode = "same_step" if adapter.marks_idle else str(adapter.autoreset)
+        tracker = make_tracker(adapter.num_envs, mode, named, lambda: adapter.reward)
+        kind = TrackedPool if hasattr(env, "recv") else TrackedVector
+        return kind(EpisodeMonitor(adapter, tracker, columns), columns)
+    if autoreset is not None:
+        raise InputError(f"autoreset={autoreset!r} cannot take effect: this is not a vector env")
+    if comes_from(env, "pettingzoo"):
+        tracker = make_tracker(1, "disabled", team_columns(env, columns), lambda: "seen")
+        return TrackedTeam(env, tracker, columns)
+    hooks = Hooks()
+    probe = ScoreProbe.needed(env, hooks)
+    tracker = make_tracker(1, "disabled", named, lambda: probe.reward if probe else "seen")
+    return TrackedEnv(env, tracker, columns, probe, hooks)
 
-    def __init__(self, env: Any, tracker: Tracker, scorer: Scorer | None):
-        super().__init__(env, tracker)
-        self._scorer, self._resetting = scorer, False
-        self._state = "unseen"  # Then "playing", "between lives" or "over".
+
+class TrackedEnv(Tracked):
+    __slots__ = ("_probe", "_reset_info", "_state")
+
+    def __init__(
+        self,
+        env: Any,
+        tracker: Tracker,
+        columns: Mapping[str, Column],
+        probe: ScoreProbe | None,
+        hooks: Hooks,
+    ):
+        super().__init__(env, tracker, columns, hooks)
+        self._probe = probe
+        self._reset_info: object = None
+        self._state = "unseen"  # Then "playing", "in doubt" or "over".
 
     def reset(self, *args: Any, **options: Any) -> Any:
-        result = self._inner.reset(*args, **options)
-        if self._state in ("playing", "unseen"):
-            self._tracker.reset()
-            if self._scorer and self._scorer.restart():
-                self._tracker.mark_partial()
-        self._state, self._resetting = "playing", False
+        if self._calls.missed:
+            self._cut_episodes()
+        result = self._calls.make(self._inner.reset, args, options)
+        if self._state == "in doubt":
+            self._finish_late()
+        elif self._state != "over":
+            self._tracker.reset(by_loop=True)
+        if self._columns and not (self._probe and self._probe.goes_on):
+            self._reset_info = dict(two_values(result)[1])
+        self._state = "playing"
         return result
 
     def step(self, action: Any, *args: Any, **options: Any) -> Any:
-        if self._state != "playing":
-            self._step_without_reset()
+        calls, probe, tracker = self._calls, self._probe, self._tracker
+        if calls.closed:
+            self._warn_unseen()
+            return self._inner.step(action, *args, **options)
+        if calls.missed:
+            self._cut_episodes()
+        state = self._state
+        if state in ("unseen", "over") and elapsed_steps(self._inner) == 0:
+            state = "playing"  # The env's own counter shows that it has been reset.
         try:
-            result = self._inner.step(action, *args, **options)
+            result = calls.make(self._inner.step, (action, *args), options)
+            obs, reward, terminated, truncated, info = final_values(five_values(result))
+            score = probe.score if probe else reward if type(reward) is float else as_reward(reward)
         except BaseException:
-            self._tracker.mark_partial()  # The step may have happened, unseen.
+            tracker.mark_partial()  # The step may have happened, unseen.
             raise
-        obs, reward, terminated, truncated, info = final_values(five_values(result))
-        view = None
-        if self._tracker.columns:
+        calls.counted, over = True, bool(terminated or truncated)
+        self._state = "over" if over else "playing"
+        idle, partial = None, None
+        if state == "in doubt":
+            self._finish_late()
+        elif state != "playing" and not (probe and probe.restarted and not over):
+            partial = _FLAGS[True]
+            if state == "over":
+                warnings.warn(DEAD, stacklevel=2)
+        if probe:
+            idle, partial = (
+                _FLAGS[True] if probe.idle else None,
+                _FLAGS[True] if probe.partial else partial,
+            )
+            if over and (probe.restarted or probe.goes_on):
+                self._state = "playing" if probe.restarted else "in doubt"
+            over = over and not probe.goes_on
+        values = None
+        if self._columns:
             view = StepView(obs, action, reward, terminated, truncated, info)
-        over = done = bool(terminated or truncated)
-        if self._scorer and not self._resetting:
-            reward, over = self._scorer.read(reward, done, truncated, info)
-        self._resetting = done and self._tracker.autoreset == "next_step"
-        score = np.array([reward]) if isinstance(reward, float | int) else reward
-        self._tracker.step(score, _FLAGS[over and bool(terminated)], _FLAGS[over], view)
-        if done and self._tracker.autoreset == "disabled":
-            self._state = "over" if over else "between lives"
+            values = read_single(self._columns, view, self._reset_info)
+            self._reset_info = (
+                result[-1] if probe and (probe.idle or (over and probe.restarted)) else None
+            )
+        flags = _FLAGS[over and bool(terminated)], _FLAGS[over]
+        tracker.step(np.array([score]), *flags, values, None, idle, partial)
         return result
 
-    def _step_without_reset(self) -> None:
-        """Fine if the env has reset itself. Otherwise this is a dead env or an unseen start."""
-        if self._state != "between lives" and elapsed_steps(self._inner) != 0:
-            self._tracker.mark_partial()
-            if self._state == "over":
-                warnings.warn(DEAD, stacklevel=3)
-        self._state = "playing"
+    def _finish_late(self) -> None:
+        if self._probe and self._probe.late_score is not None:
+            self._tracker.finish(_FLAGS[True], np.array([self._probe.late_score]))
+
+    def _finish_undecided(self) -> None:
+        if self._state == "in doubt" and self._probe and self._probe.surely_over:
+            self._tracker.finish(_FLAGS[True], np.zeros(1))
 
     def _cut_episodes(self) -> None:
-        self._state = "unseen"
+        if not self._calls.missed:
+            self._finish_undecided()
+        self._state, self._reset_info = "unseen", None
         super()._cut_episodes()
+
+    def _stop(self) -> None:
+        if not self._calls.missed:
+            self._finish_undecided()
+        super()._stop()
 
 
 class TrackedVector(Tracked):
-    __slots__ = ("_actions", "_mask", "_watcher")
+    __slots__ = ("_actions", "_mask", "_monitor")
 
-    def __init__(self, adapter: VectorEnvAdapter, tracker: Tracker):
-        super().__init__(adapter.env, tracker)
-        self._watcher = EpisodeMonitor(adapter, tracker)
+    def __init__(self, monitor: EpisodeMonitor, columns: Mapping[str, Column]):
+        super().__init__(monitor.adapter.env, monitor.tracker, columns, Hooks())
+        self._monitor = monitor
         self._actions: Any = None
         self._mask: Any = None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == COUNTER:  # A trainer is spreading the envs' episodes out.
-            self._watcher.before_counters_change()
-        super().__setattr__(name, value)
+        self._form = "list" if is_instance(self._inner, "stable_baselines3", "VecEnv") else "dict"
 
     def reset(self, *args: Any, **options: Any) -> Any:
-        mask = self._watcher.adapter.reset_mask(args, options)
-        return self._watcher.note_reset(mask, self._inner.reset(*args, **options))
-
-    def step(self, actions: Any, *args: Any, **options: Any) -> Any:
-        watcher = self._watcher
-        if not watcher.started or watcher.dead is not None:
-            watcher.before_step()
-        try:
-            result = self._inner.step(actions, *args, **options)
-        except BaseException:
-            self._tracker.mark_partial()  # Some envs may have taken the step, unseen.
-            raise
-        return watcher.note_step(result, actions)
+        self._mask = self._monitor.adapter.reset_mask(args, options)
+        return self._reset(self._inner.reset, args, options)
 
     def reset_async(self, *args: Any, **options: Any) -> Any:
-        self._mask = self._watcher.adapter.reset_mask(args, options)
+        self._mask = self._monitor.adapter.reset_mask(args, options)
         return self._inner.reset_async(*args, **options)
 
     def reset_wait(self, *args: Any, **options: Any) -> Any:
-        return self._watcher.note_reset(self._mask, self._inner.reset_wait(*args, **options))
+        return self._reset(self._inner.reset_wait, args, options)
+
+    def step(self, actions: Any, *args: Any, **options: Any) -> Any:
+        self._before_step(actions)
+        return self._step(self._inner.step, (actions, *args), options)
 
     def step_async(self, actions: Any) -> Any:
-        self._watcher.before_step()
-        self._actions = actions
-        return self._inner.step_async(actions)
+        self._before_step(actions)
+        return self._calls.make(self._inner.step_async, (actions,), {})
 
     def step_wait(self, *args: Any, **options: Any) -> Any:
-        return self._awaited(self._inner.step_wait, args, options)
+        return self._step(self._inner.step_wait, args, options)
 
-    def _awaited(self, wait: Callable[..., Any], args: Any, options: Any) -> Any:
+    def close(self, *args: Any, **options: Any) -> Any:
+        with suppress(Exception):  # Workers that have failed must still be closed.
+            self._last_normalisers = self._normalisers()  # An evaluation may follow.
+        return self._inner.close(*args, **options)
+
+    def _reset(self, reset: Callable[..., Any], args: Any, options: Any) -> Any:
+        if self._calls.missed:
+            self._cut_episodes()
+        result = self._calls.make(reset, args, options)
+        if not self._calls.closed:
+            self._monitor.note_reset(self._mask, result)
+        return result
+
+    def _before_step(self, actions: Any) -> None:
+        self._actions = actions
+        if self._calls.missed:
+            self._cut_episodes()
+        if not self._monitor.started and not self._calls.closed:
+            self._monitor.before_step()
+
+    def _step(self, step: Callable[..., Any], args: Any, options: Any) -> Any:
+        calls = self._calls
+        if calls.closed:
+            self._warn_unseen()
+            return step(*args, **options)
         try:
-            result = wait(*args, **options)
+            result = calls.make(step, args, options)
         except BaseException:
-            self._tracker.mark_partial()
+            self._tracker.mark_partial()  # Some envs may have taken the step, unseen.
             raise
-        return self._watcher.note_step(result, self._actions)
+        calls.counted = True
+        self._monitor.note_step(result, self._actions)
+        return result
 
     def _cut_episodes(self) -> None:
-        self._watcher.cut_episodes()
+        self._monitor.cut_episodes()
+        self._calls.missed = False
 
-
-def watcher_of(proxy: TrackedVector) -> EpisodeMonitor:
-    """For a caller that sees the steps which a trainer takes on the env itself."""
-    return proxy._watcher
+    def _stop(self) -> None:
+        self._monitor.close()
+        super()._stop()
 
 
 class TrackedPool(TrackedVector):
-    """Adds the async calls of EnvPool and ale-py."""
+    """Adds the async calls of EnvPool, ale-py and PufferLib."""
 
     __slots__ = ()
 
-    def async_reset(self) -> None:
-        self._inner.async_reset()
-        self._watcher.note_reset(None, None)
+    def async_reset(self, *args: Any, **options: Any) -> None:
+        self._mask = None
+        self._reset(self._inner.async_reset, args, options)
+
+    def send(self, actions: Any, *args: Any, **options: Any) -> Any:
+        self._before_step(actions)
+        return self._calls.make(self._inner.send, (actions, *args), options)
 
     def recv(self, *args: Any, **options: Any) -> Any:
-        self._watcher.before_step()
-        return self._awaited(self._inner.recv, args, options)
+        self._before_step(self._actions)
+        return self._step(self._inner.recv, args, options)
 
     def xla(self) -> Any:
         raise InputError(
             "steps taken through xla() run inside compiled code, where they cannot be watched; "
             "call xla() on the untracked env, and give its blocks to run.record()"
         )
+
+
+def monitor_of(proxy: TrackedVector) -> EpisodeMonitor:
+    """For a caller that sees the steps which a trainer takes on the env itself."""
+    proxy._calls.counted = True
+    return proxy._monitor

@@ -1,4 +1,4 @@
-"""How to read a vector env that somebody else built. Tracking and driving share these."""
+"""How to read a vector env that somebody else built. Tracking and playing share these adapters."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,67 +7,147 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from rollbook.envs.protocol import HostEnvs
-from rollbook.episodes.columns import Column, StepView
+from rollbook.envs import infos
+from rollbook.envs.adapters.old_gym import as_gymnasium_space
+from rollbook.envs.infos import VectorStep
+from rollbook.envs.wrappers import is_instance, walk
+from rollbook.episodes.columns import StepView
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
 
 
+class Restart(NamedTuple):
+    """What a reset did."""
+
+    began: Array  # Envs that began a new game. Any episode that they had open is abandoned.
+    finished: Array | None = None  # Envs whose last ending was in doubt, and has proved final.
+    late_scores: Array | None = None  # What those earned after their last rows.
+
+
 class Counts(NamedTuple):
-    """One step as a tracker takes it: the raw score, and flags that end whole games only."""
+    """One step as a tracker takes it: the score, and flags that end whole games only."""
 
     score: Any
     terminated: Any
     truncated: Any
-    envs: Any = None
+    envs: Array | None = None  # Each row's env, unless all are there in order.
     idle: Any = None
-    restarted: Array | None = None  # Envs that abandoned their game just before this row.
+    partial: Any = None
+    before: Restart | None = None  # What came to pass between the last row and this one.
 
 
 class VectorEnvAdapter(ABC):
-    """Translates what one library's vector env returns. It never steps or changes the env."""
+    """Translates what one library's vector env returns. It never steps or resets the env."""
 
     num_envs: int
-    observation_space: gymnasium.Space[Any]
-    action_space: gymnasium.Space[Any]
-    reward: Reward
-    autoreset: str  # What the env does.
-    marks_idle = False  # Whether `counts` marks reset-only rows, leaving the tracker none to infer.
-    counts_in_results = False  # Whether to ask `begun_before` in place of `mid_episode`.
-    starts_at_random = False  # Whether an episode may begin part-way, even after a reset.
+    autoreset: str | None  # What the env does, if that is known yet.
+    marks_idle = True  # Otherwise `counts` leaves reset-only rows for the tracker to infer.
+    has_own_score = False  # Whether `counts` finds a score that no outer wrapper can change.
+    sees_through_wrappers = False  # Whether it copes with any wrapper above the core by itself.
+    on_device = False  # Whether looking at a step's flags would wait for a device.
 
-    def __init__(self, env: Any):
-        self.env = env
+    def __init__(self, env: Any, core: Any):
+        """`env` is the outermost layer, and `core` the one beneath all vector wrappers."""
+        self.env, self.core = env, core
+
+    @property
+    @abstractmethod
+    def reward(self) -> Reward:
+        """What can be said of the scores so far."""
 
     @abstractmethod
-    def counts(self, result: Any) -> Counts:
-        """To be called once for every result of `step`, in order."""
+    def counts(self, step: VectorStep) -> Counts:
+        """To be called once for every step, in order."""
 
-    def view(self, result: Any, actions: Any) -> StepView:
-        """The result, with the final observation and info for envs that have just ended."""
-        obs, rewards, terminated, truncated, info = result
+    @abstractmethod
+    def after_reset(self, mask: Array | None, result: Any) -> Restart:
+        """To be called once for every reset. `result` is None if it was not seen."""
+
+    def unpack(self, result: Any) -> VectorStep:
+        return infos.vector_step(result)
+
+    def view(self, step: VectorStep, actions: Any) -> StepView:
+        """The step, with the final observation and info for envs that have just been reset."""
+        obs, rewards, terminated, truncated, info = step
+        if isinstance(info, Mapping) and gymnasium.__version__.startswith("0."):
+            info = infos.with_inner_dicts_batched(info)
+        ended = infos.ended(step)
+        if ended.any() and infos.has_final_obs(info, ended):
+            obs, info = infos.with_final_obs(obs, info, ended), infos.with_final_infos(info, ended)
         return StepView(obs, actions, rewards, terminated, truncated, info)
+
+    def reset_info(self, info: Any) -> Any:
+        """The info of the resets that a call made, given the info that it returned."""
+        stacks = (getattr(layer, "__dict__", {}) for layer in reversed(list(walk(self.env))))
+        # Stable-Baselines3 keeps them in an attribute.
+        return next((own["reset_infos"] for own in stacks if any(own.get("reset_infos", ()))), info)
+
+    def awaits_reset(self, done: Array) -> Array:
+        """Of the envs that have just ended, those that were not reset within the step."""
+        return done & (self.autoreset != "same_step")
 
     def reset_mask(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Array | None:
         """The envs that a call of `reset` asks for. Read first: Gymnasium pops it from the dict."""
         mask = (keywords.get("options") or {}).get("reset_mask")
         return None if mask is None else np.array(mask, bool)
 
-    @abstractmethod
-    def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
-        """Envs that began a new game (None: all), and envs whose score is lost (None: none)."""
-
     def mid_episode(self) -> Array:
-        """Before a first step with no reset seen: envs not known to be at an episode's start."""
+        """When steps or resets have gone unseen: the envs not known to be at an episode's start."""
         return np.ones(self.num_envs, bool)
 
-    def begun_before(self, result: Any) -> Array:
-        """The same, read from a step's result, for envs whose counter is only there."""
-        return self.mid_episode()
+    def surely_over(self) -> Array | None:
+        """When no reset will follow: the envs whose last ending was in doubt, but ended a game."""
+        return None
 
     def time_limit(self) -> int | None:
         return None
 
-    @abstractmethod
-    def driver(self, columns: Mapping[str, Column], *, owned: bool) -> HostEnvs:
-        """The env in the step protocol, for Rollbook to play."""
+    def spaces(self) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
+        """One env's observation and action spaces, as the outermost wrapper has them."""
+        return _single_space(self.env, "observation_space"), _single_space(self.env, "action_space")
+
+    def reset_env(self, seed: int) -> Any:
+        if is_instance(self.env, "stable_baselines3", "VecEnv"):
+            self.env.seed(seed)
+            return self.env.reset()
+        return self.env.reset(seed=seed)
+
+    def prepare_to_play(self) -> None:
+        """Rollbook is about to step the env itself, and needs every answer in its own step."""
+        self.marks_idle = True
+
+    def check_playable(self) -> None:  # noqa: B027 - Most know their mode from the start.
+        """While the mode is unknown: raise if the last step has made that matter."""
+
+    def action_masks(self) -> Any:
+        """What the sub-envs' `action_masks()` methods give, or None if they have none."""
+        return None
+
+    def env_ids(self, info: Any) -> Array | None:
+        """The env of each row that comes with this info. None for a full batch in order."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 - Most leave no trace on the env.
+        """Stop watching the env."""
+
+
+def _single_space(env: Any, name: str) -> gymnasium.Space[Any]:
+    """Asked of each layer in turn, since 0.29's wrappers would forward it only with a warning."""
+    for layer in walk(env):
+        if is_instance(layer, "stable_baselines3", "VecEnv"):
+            break
+        single = f"single_{name}"
+        has_own = single in vars(layer) or hasattr(layer.__class__, single)
+        if has_own and (space := getattr(layer, single, None)) is not None:
+            return as_gymnasium_space(space)
+    return as_gymnasium_space(getattr(env, name))
+
+
+def if_any(flags: Array) -> Array | None:
+    """Rows with no marks take a quicker way through a tracker."""
+    return flags if any_of(flags) else None
+
+
+def any_of(flags: Array) -> bool:
+    """`flags.any()`, in a tenth of the time for the usual few envs."""
+    return 1 in flags.tobytes()

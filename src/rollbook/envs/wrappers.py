@@ -1,26 +1,46 @@
-"""What a stack of wrappers does to scores and endings. It is only ever looked at."""
+"""What can be known of a stack of wrappers by looking at it.
+
+Only libraries' own classes are recognised. What any other wrapper does is learned by watching it.
+"""
 
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from rollbook.episodes.scores import Reward
+from rollbook.envs.hooks import own_method
 
-RECORDERS = {"Monitor", "VecMonitor", "RecordEpisodeStatistics", "RecordEpisodeStatisticsV0"}
-# Envs in other processes are known only by their wrappers' names, so names decide everywhere.
-_SHAPING = re.compile("Reward|AtariWrapper")
-_LIVES = re.compile("Life|Lives")
-# The very classes that are known to leave rewards and endings alone. Any other might not.
-_NEUTRAL = re.compile(
-    "(Transform|Filter|Flatten|Gr[ae]y[sS]cale|Resize|Reshape|Rescale|Dtype|Normalize|FrameStack)"
-    "Observation|(Clip|Rescale|Transform)Action|OrderEnforcing|PassiveEnvChecker|RecordVideo"
-    "|FrameStack|DictInfoToList|TimeLimit|OldGym|Vec(TransposeImage|CheckNan|FrameStack)"
-)
+_GYMS = ("gymnasium", "gym")
+_SB3 = "stable_baselines3"
 _LIBRARIES = ("brax", "mujoco_playground", "pettingzoo", "rollbook")
+
+# Classes whose own `step` and `reset` pass rewards and endings on as they are, by package. A
+# subclass counts only as long as it overrides neither.
+_NEUTRAL_IN_GYM = {
+    *("Wrapper", "ObservationWrapper", "ActionWrapper", "OrderEnforcing", "PassiveEnvChecker"),
+    *("TimeLimit", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
+    *("FrameStack", "FrameStackObservation", "NormalizeObservation", "TimeAwareObservation"),
+    *("DelayObservation", "StickyAction", "VectorWrapper", "VectorEnvWrapper"),
+    *("VectorObservationWrapper", "VectorActionWrapper", "VectorizeTransformObservation"),
+}
+_NEUTRAL = {
+    **dict.fromkeys(_GYMS, _NEUTRAL_IN_GYM),
+    _SB3: {
+        *("Monitor", "StickyActionEnv", "VecEnv", "VecEnvWrapper", "VecMonitor", "VecCheckNan"),
+        *("VecFrameStack", "VecTransposeImage", "VecVideoRecorder", "VecExtractDictObs"),
+    },
+    "rollbook": {"OldGym"},
+}
+_KEEP_OBSERVATIONS = {
+    *("", "Wrapper", "ActionWrapper", "RewardWrapper", "NormalizeReward", "TimeLimit", "OldGym"),
+    *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo", "Autoreset"),
+    *("VectorWrapper", "VectorActionWrapper", "VectorRewardWrapper", "DictInfoToList", "Monitor"),
+    *("VecEnv", "VecMonitor", "VecCheckNan", "VecVideoRecorder", "VecTransposeImage"),
+    "VecNormalize",  # One that normalises them is looked at for itself.
+}
 
 
 def walk(env: Any) -> Iterator[Any]:
@@ -29,7 +49,9 @@ def walk(env: Any) -> Iterator[Any]:
     own = getattr(env, "__dict__", {})
     inner = own.get("venv", own.get("env"))
     # An env's `env` may be any helper of its own, such as a physics engine.
-    if hasattr(inner, "step") and (comes_from(inner, *_LIBRARIES) or _has_spaces(inner)):
+    if (
+        hasattr(inner, "step") and (comes_from(inner, *_LIBRARIES) or _has_spaces(inner))
+    ) or isinstance(inner := own.get("_env"), gymnasium.Env | gymnasium.vector.VectorEnv):
         yield from walk(inner)
 
 
@@ -42,126 +64,127 @@ def walk_with_sub_envs(env: Any) -> Iterator[Any]:
             yield from walk_with_sub_envs(sub_env)
 
 
-def _has_spaces(env: Any) -> bool:
+def _has_spaces(env: object) -> bool:
     return any(hasattr(env, name) for name in ("observation_space", "num_envs", "action_size"))
 
 
-def comes_from(env: Any, *packages: str) -> bool:
+def comes_from(env: object, *packages: str) -> bool:
     """Whether the env's class, or one of its bases, is defined in one of these packages."""
-    return any(kind.__module__.partition(".")[0] in packages for kind in env.__class__.__mro__)
+    return any(_package(kind.__module__) in packages for kind in env.__class__.__mro__)
 
 
-def class_names(env: Any) -> set[str]:
-    """Those of the env's class and of its bases."""
-    return {kind.__name__ for kind in env.__class__.__mro__}
-
-
-def is_gymnasium(env: Any, name: str) -> bool:
-    """`isinstance` by name, since 0.29 has two sets of vector classes."""
+def is_instance(env: object, package: str, *names: str) -> bool:
+    """`isinstance` for a library's classes, without importing the library."""
     return any(
-        k.__name__ == name and k.__module__.startswith("gymnasium.") for k in env.__class__.__mro__
+        kind.__name__ in names and _package(kind.__module__) == package
+        for kind in env.__class__.__mro__
     )
 
 
-def wrapper_names(env: Any) -> list[str]:
-    """Outermost first. A subclass is named with its bases, as in `Bonus RewardWrapper Wrapper`."""
+def is_from_gym(env: object, *names: str) -> bool:
+    """`is_instance` for Gymnasium's classes and their namesakes in Gym."""
+    return any(is_instance(env, package, *names) for package in _GYMS)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def author(env: object, method: str) -> tuple[str, str]:
+    """The package and the class whose code this method runs. Both are empty if there is none."""
+    if (function := own_method(env, method) or getattr(env.__class__, method, None)) is None:
+        return "", ""
+    module = getattr(function, "__globals__", {}).get("__name__", "unknown")
+    return _package(module), getattr(function, "__qualname__", "").partition(".")[0]
+
+
+def passes_on(wrapper: object, *methods: str) -> bool:
+    """Whether these methods are known to reach the env inside once, and to leave its score be."""
+    authors = (author(wrapper, each) for each in methods if hasattr(wrapper.__class__, each))
+    return all(name in _NEUTRAL.get(package, ()) for package, name in authors)
+
+
+def is_neutral(wrapper: object) -> bool:
+    known = comes_from(wrapper, *_NEUTRAL)
+    return known and passes_on(wrapper, "step", "step_wait", "reset")
+
+
+def keeps_observations(wrapper: object) -> bool:
+    """Whether it is known to leave observations alone. SB3's policies transpose for themselves."""
+    authors = (author(wrapper, each) for each in ("step", "step_wait", "reset"))
+    return all(
+        name in _KEEP_OBSERVATIONS and package in ("", *_NEUTRAL) for package, name in authors
+    )
+
+
+def is_recorder(wrapper: object) -> bool:
+    """A recorder marks the place in a stack at which its user takes the score."""
+    recorders = "RecordEpisodeStatistics", "RecordEpisodeStatisticsV0"
+    return is_from_gym(wrapper, *recorders) or is_instance(wrapper, _SB3, "Monitor", "VecMonitor")
+
+
+def recorded_so_far(recorder: Any) -> tuple[float, int]:
+    """The return and length of the episode that a single env's recorder has open."""
+    if is_instance(recorder, _SB3, "Monitor"):
+        return sum(recorder.rewards, 0.0), len(recorder.rewards)
+    total, length = (np.ravel(vars(recorder).get(f"episode_{n}")) for n in ("returns", "lengths"))
+    # They are None before Gym's first reset, and vectors in multi-objective envs.
+    return (float(total[0] or 0), int(length[0] or 0)) if total.size == 1 else (0.0, 0)
+
+
+def library_names(env: object) -> list[str]:
+    """For each wrapper that is or extends a library's, that class's name. Outermost first."""
     *wrappers, _ = walk(env)
+    libraries = (*_GYMS, _SB3, *_LIBRARIES[:2])
     return [
-        _with_bases(each.__class__) + " Life" * bool(vars(each).get("terminal_on_life_loss"))
-        for each in wrappers
+        name
+        for wrapper in wrappers
+        for name in [
+            kind.__name__
+            for kind in wrapper.__class__.__mro__
+            if _package(kind.__module__) in libraries
+        ][:1]
     ]
 
 
-def wrapper_classes(env: Any) -> set[str]:
-    """The `class_names` of all the env's wrappers."""
-    *wrappers, _ = walk(env)
-    return {name for wrapper in wrappers for name in class_names(wrapper)}
-
-
-def names_in(descriptions: Sequence[str]) -> list[list[str]]:
-    """`wrapper_names` of envs in other processes, from `str(env)`: `<Outer<Inner<Env>>>`."""
-    known: dict[str, str] = {}
-    kinds: list[type] = [gymnasium.Wrapper]
-    for kind in kinds:
-        known[kind.__name__] = _with_bases(kind)
-        kinds += type.__subclasses__(kind)
-    # The innermost env prints as `<Env instance>` or as `<Env<id>>`.
-    chains = (re.findall(r"<(\w+)(?=<)", text) for text in descriptions)
-    return [[known[name] for name in chain if name in known] for chain in chains]
-
-
-def _with_bases(kind: type) -> str:
-    return " ".join(base.__name__ for base in kind.__mro__)
-
-
-def is_recorder(name: str) -> bool:
-    return not RECORDERS.isdisjoint(name.split())
-
-
-def is_limit(name: str) -> bool:
-    return "TimeLimit" in name.split()
-
-
-def shapes(name: str) -> bool:
-    return bool(_SHAPING.search(name))
-
-
-def splits_lives(name: str) -> bool:
-    return bool(_LIVES.search(name))
-
-
-def reward_under(names: Sequence[str]) -> Reward:
-    """For a library with no recorder."""
-    return "shaped" if any(map(shapes, names)) else "seen" if names else "raw"
-
-
 @dataclass(frozen=True)
-class Layers:
-    """How to score an env, given its wrappers."""
+class WrapperStack:
+    """The facts about one env's wrappers, in a form that can be sent between processes."""
 
-    reward: Reward
-    uses_record: bool
-    has_lives: bool
-    has_limit: bool
-    distorted: bool  # Whether the reward as seen is known not to be the score.
+    neutral: bool
+    resets_plainly: bool
+    recorded: bool
+    limits: list[int]
+    repeat: int | None
+    library_names: list[str]
+    masks_actions: bool
 
     @classmethod
-    def of(cls, names: list[str], *, within_reach: bool = False) -> "Layers":
-        """`within_reach` says that the recorder can be asked for its total in mid-episode."""
-
-        def distort(names: list[str]) -> bool:
-            return any(shapes(name) or splits_lives(name) for name in names)
-
-        # An outer recorder overwrites an inner one's record.
-        depth = next((i for i, name in enumerate(names) if is_recorder(name)), None)
-        outside, inside = names[: depth or 0], names[depth or 0 :]
-        uses_record = not all(_NEUTRAL.fullmatch(name.split()[0]) for name in outside)
-        # A limit outside the recorder ends episodes that the recorder never reports.
-        if any(map(is_limit, outside)) and distort(outside) and not within_reach:
-            uses_record = False
-        shaped = distort(inside if uses_record else names)
-        reward: Reward = "shaped" if shaped else "record" if uses_record else "seen"
-        has_lives, has_limit = any(map(splits_lives, names)), any(map(is_limit, names))
-        return cls(reward, uses_record, has_lives, has_limit, distort(names))
+    def of(cls, env: object) -> "WrapperStack":
+        *wrappers, _ = walk(env)
+        neutral, recorded = all(map(is_neutral, wrappers)), any(map(is_recorder, wrappers))
+        limits, repeat, masks = time_limits(env), action_repeat(env), mask_method(env) is not None
+        plainly = all(passes_on(wrapper, "reset") for wrapper in wrappers)
+        return cls(neutral, plainly, recorded, limits, repeat, library_names(env), masks)
 
 
-def weakest(each: Sequence[Layers]) -> Reward:
-    """What can be said of the scores of all these envs."""
-    order: list[Reward] = ["shaped", "record", "seen"]
-    return min((layers.reward for layers in each), key=order.index)
+def mask_method(env: object) -> Callable[[], Any] | None:
+    """The outermost `action_masks()`, as envs written for SB3's MaskablePPO have."""
+    layers = (layer for layer in walk(env) if hasattr(layer.__class__, "action_masks"))
+    return next((layer.action_masks for layer in layers), None)
 
 
-def time_limits(env: Any) -> list[int]:
+def time_limits(env: object) -> list[int]:
     """Outermost first. `spec` shows only that one."""
     return _settings(env, "_max_episode_steps")
 
 
-def time_limit(env: Any) -> int | None:
+def time_limit(env: object) -> int | None:
     """The limit in force: of stacked ones, the smallest."""
     return min(time_limits(env), default=None)
 
 
-def action_repeat(env: Any) -> int | None:
+def action_repeat(env: object) -> int | None:
     """The repeat of the env's wrappers. A physics engine's own substeps are not one."""
     *wrappers, _ = walk(env)
     names = "num_repeats", "_skip", "frame_skip"
@@ -169,19 +192,11 @@ def action_repeat(env: Any) -> int | None:
     return repeat if repeat > 1 else None
 
 
-def elapsed_steps(env: Any) -> int | None:
+def elapsed_steps(env: object) -> int | None:
     """The env's own count of steps since its reset, if it keeps one."""
     return next(iter(_settings(env, "_elapsed_steps")), None)
 
 
-def _settings(env: Any, name: str) -> list[Any]:
+def _settings(env: object, name: str) -> list[int]:
     values = (getattr(layer, "__dict__", {}).get(name) for layer in walk(env))
     return [value for value in values if value is not None]
-
-
-def is_instance(env: Any, package: str, *names: str) -> bool:
-    """`isinstance` for a library's classes, without importing the library."""
-    return any(
-        kind.__name__ in names and kind.__module__.partition(".")[0] == package
-        for kind in env.__class__.__mro__
-    )

@@ -1,7 +1,7 @@
 """The rows that a tracker has been given and has not yet settled."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,6 +14,8 @@ MAX_ROWS = 1024
 MIN_BLOCK_CELLS = 1 << 15
 MAX_RAW_WIDTH = 64
 ABSENT = -1
+
+Mark = Literal["idle", "partial"]
 
 
 class Lane:
@@ -57,7 +59,7 @@ class Block:
         self.rewards = Lane(shape, np.float64)
         self.terminated = Lane(shape, bool)
         self.truncated = Lane(shape, bool)
-        self.columns = {name: (Lane(shape, None), Lane(shape, bool)) for name in columns}
+        self.columns = {name: (Lane(shape, None), Lane(shape, np.int8)) for name in columns}
         self.first_ticks: list[int] = []
         self.times: list[float] = []
         self._spans: dict[int, int] = {}  # Entries of those two that stand for several full rows.
@@ -67,7 +69,7 @@ class Block:
         self._checked_dtype: np.dtype[Any] | None = None
         # These two exist only once a row has needed them.
         self.positions: Array | None = None  # Each cell's place in its row's batch, or ABSENT.
-        self.idle: Lane | None = None
+        self._marks: dict[Mark, Lane] = {}
 
     def put_plain(self, rewards: Array, terminated: Array, truncated: Array) -> None:
         """Write the next row, and let rows of its type take the quicker way from now on."""
@@ -112,13 +114,19 @@ class Block:
             self.positions = np.tile(np.arange(self._shape[1]), (self.capacity, 1))
         self.positions[index] = positions
 
-    def put_idle(self, index: Any, idle: Any) -> None:
-        self.idle = self.idle or Lane(self._shape, bool)
-        self.idle.put(index, idle)
+    def put_marks(self, mark: Mark, index: Any, values: Any) -> None:
+        if mark not in self._marks:
+            self._marks[mark] = Lane(self._shape, bool)
+        self._marks[mark].put(index, values)
+
+    def marked(self, mark: Mark) -> Array | None:
+        """The cells that have this mark, or None if no row has needed it."""
+        return self._marks[mark].take(self.rows) if mark in self._marks else None
 
     def clear(self) -> None:
         self.first_ticks.clear()
         self.times.clear()
         self._spans.clear()
         self.raw.clear()
-        self.rows, self.positions, self.idle = 0, None, None
+        self._marks.clear()
+        self.rows, self.positions = 0, None

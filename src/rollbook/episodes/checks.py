@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.episodes.columns import Column, StepView
+from rollbook.episodes.columns import AT_RESET, AtReset, Column, StepView
 from rollbook.episodes.devices import is_jax, is_torch, to_host
 from rollbook.episodes.table import Array, is_none
 
@@ -14,17 +14,20 @@ FLAG = np.dtype(bool)
 def checked(name: str, value: Any, shape: tuple[int, ...], *, text: bool = False) -> Any:
     """`value` as a NumPy array of `shape`, or as it is if it is one row on a device."""
     if not isinstance(value, np.ndarray):
-        if (is_torch(value) or is_jax(value)) and value.shape == shape and len(shape) == 1:
-            return value
+        if (is_torch(value) or is_jax(value)) and len(shape) == 1:
+            if value.shape == shape:
+                return value
+            if value.shape == (*shape, 1):
+                return value[:, 0]
         try:
             value = to_host(value)
         except ValueError:
             raise ValueError(f"{name} is ragged, but must have shape {shape}") from None
     if value.shape != shape:
-        if shape != (1,) or value.size != 1:
+        if value.shape != (*shape, 1) and (shape != (1,) or value.size != 1):
             axes = "one value per env" if len(shape) == 1 else "[time, env]"
             raise ValueError(f"{name} has shape {value.shape}, but must be {axes}: {shape}")
-        value = value.reshape(1)
+        value = value.reshape(shape)
     if not text and value.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold numbers or flags, not {value.ravel()[:1].tolist()}")
     return value
@@ -40,16 +43,21 @@ def checked_envs(envs: Any, num_envs: int) -> Array:
 def checked_column(
     name: str, column: Column, step: StepView, shape: tuple[int, ...]
 ) -> tuple[Any, Any]:
-    """A column's values, and which cells have one."""
+    """A column's values, and which cells have one: 1 from a step, and `AT_RESET` from a reset."""
     label = f"column {name!r}"
     values, seen = column.read(step)
     if values is None:
         values = seen = np.zeros(shape, bool)
     values = checked(label, values, shape, text=True)
-    seen = np.ones(shape, bool) if seen is None else checked(label, seen, shape)
+    seen = np.ones(shape, bool) if seen is None else checked(label, seen, shape) != 0
     if isinstance(values, np.ndarray) and values.dtype.kind in "OUS":
         values = values.astype(object)
         seen = to_host(seen).astype(bool) & ~is_none(values)
+        if AtReset in map(type, values.flat):
+            seen = seen.astype(np.int8)
+            for cell, value in np.ndenumerate(values):
+                if type(value) is AtReset:
+                    values[cell], seen[cell] = value.value, AT_RESET
         if not column.takes_text:
             numbers = np.where(seen, values, 0).tolist()
             values = checked(f"{label} ({column.reduce})", numbers, shape)

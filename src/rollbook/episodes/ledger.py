@@ -9,6 +9,7 @@ from rollbook.episodes.block import ABSENT, Block
 from rollbook.episodes.columns import Accumulator, Column
 from rollbook.episodes.plain import plain, restored
 from rollbook.episodes.segments import Segments
+from rollbook.episodes.step_cap import CERTAIN, LIKELY, StepCap
 from rollbook.episodes.table import NEVER, Array, Rows, join_rows, no_rows, take_rows
 
 ENDS = np.array(["truncated", "terminated"], object)
@@ -37,6 +38,7 @@ class Ledger:
         self.accumulators = {name: Accumulator(c.reduce, num_envs) for name, c in columns.items()}
         self.totals = dict.fromkeys(("finished", "cut", "partial", "invalid", "reset_only"), 0)
         self.early_until = int(NEVER)
+        self.step_cap = StepCap()
         self.waiting = 0
 
     def settle(self, block: Block, origin: float) -> None:
@@ -45,7 +47,7 @@ class Ledger:
         done = terminated | block.truncated.take(size)
         first_ticks, times = block.stamps()
         positions = None if block.positions is None else block.positions[:size]
-        idle = block.idle.take(size) if block.idle else None
+        idle = block.marked("idle")
 
         if positions is None and idle is None and not self._ends_on_a_reset_row(done):
             segments = Segments(done.shape, done.ravel().nonzero()[0])
@@ -75,38 +77,93 @@ class Ledger:
         }
         for name, (values, seen_lane) in block.columns.items():
             seen = seen_lane.take(size)
-            seen.ravel()[skipped] = False
+            seen.ravel()[skipped] = 0
             ended[name] = self.accumulators[name].settle(segments, values.take(size), seen)
 
         partial = np.zeros(len(segments), bool)
-        if self.partial.any():
+        if (marks := block.marked("partial")) is not None:
+            partial = segments.reduce(np.logical_or, self.partial, marks, False)
+        elif self.partial.any():
             partial = segments.hand_over(self.partial, partial)
-        self._note_first_episodes(envs, first_ticks, rows, partial)
+        self._note_first_episodes(envs, first_ticks[rows], partial)
         self._file(ended, partial)
+        self._file_as_cut(self.step_cap.passed(int(lengths.max(initial=self.lengths.max()))))
 
     def cut(self, mask: Array, time: float) -> None:
         """The masked envs start afresh. Whatever they had open does not score."""
-        envs = (mask & (self.lengths > 0)).nonzero()[0]
         self._awaits_reset &= ~mask
         self.partial &= ~mask
-        if not len(envs):
-            return
+        if len(envs := (mask & (self.lengths > 0)).nonzero()[0]):
+            self._file_as_cut([self._close(envs, time)])
+
+    def finish(self, mask: Array, rewards: Array, time: float) -> None:
+        """The masked envs' episodes turn out to have terminated at their last rows."""
+        envs = (mask & (self.lengths > 0)).nonzero()[0]
+        self._returns[envs] += rewards[envs]
+        partial, self.partial[envs] = self.partial[envs], False
+        self._file_late(self._close(envs, time), "terminated", partial)
+
+    def hold_at_step_cap(self, mask: Array, time: float, tick: int) -> None:
+        """Before `cut`, for a reset by the user's loop, which may have a time limit of its own."""
+        if len(envs := self._at_step_cap(mask)):
+            self.step_cap.hold(self._close(envs, time), tick)
+            if self.step_cap.confirm(CERTAIN):
+                self._truncate(self.step_cap.release())
+
+    def decide_step_cap(self, time: float, *, finally_: bool) -> None:
+        """If the loop has a limit, end the episodes that have reached it, reset or not."""
+        if self.step_cap.confirm(LIKELY):
+            envs = self._at_step_cap(np.ones(len(self.lengths), bool))
+            self._truncate([*self.step_cap.release(), self._close(envs, time)])
+            self.partial[envs] = True  # Unless the reset follows.
+        elif finally_:
+            self._file_as_cut(self.step_cap.release())
+
+    def _at_step_cap(self, mask: Array) -> Array:
+        at_cap = self.lengths == max(1, self.step_cap.length)
+        return np.flatnonzero(mask & at_cap & ~self.partial)
+
+    def _truncate(self, parts: list[Rows]) -> None:
+        rows = join_rows(parts)
+        self._file_late(rows, "truncated", np.zeros(len(rows["step"]), bool))
+
+    def _close(self, envs: Array, time: float) -> Rows:
+        """Take these envs' open episodes out, and give each env a new one."""
         rows = {
-            **self.open_rows(envs),
+            **self._open_rows(envs),
             "end": np.full(len(envs), "cut", object),
             "time": np.full(len(envs), time),
             **{name: column.cut(envs) for name, column in self.accumulators.items()},
-            "reason": np.full(len(envs), "cut", object),
         }
-        self._excluded.append(rows)
-        self.totals["cut"] += int(rows["length"].sum())
-        self.waiting += len(envs)
         self._returns[envs] = self.lengths[envs] = 0
         self.ids[envs] = np.arange(self.next_id, self.next_id + len(envs))
         self.next_id += len(envs)
+        return rows
 
-    def open_rows(self, envs: Array) -> Rows:
-        """These envs' episodes so far."""
+    def _file_as_cut(self, parts: list[Rows]) -> None:
+        for rows in parts:
+            self._excluded.append(rows | {"reason": rows["end"]})
+            self.totals["cut"] += int(rows["length"].sum())
+            self.waiting += len(rows["step"])
+
+    def _file_late(self, rows: Rows, end: str, partial: Array) -> None:
+        self._note_first_episodes(rows["env"], np.maximum(rows["step"] - rows["env"], 0), partial)
+        self._file(rows | {"end": np.full(len(partial), end, object)}, partial)
+
+    @property
+    def open_episodes(self) -> int:
+        return int(np.count_nonzero(self.lengths)) + self.step_cap.held_episodes
+
+    @property
+    def open_steps(self) -> int:
+        return int(self.lengths.sum()) + self.step_cap.held_episodes * self.step_cap.length
+
+    def open_rows(self) -> Rows:
+        rows = self._open_rows(self.lengths.nonzero()[0])
+        parts = [*self.step_cap.held, rows]
+        return {name: np.concatenate([part[name] for part in parts]) for name in rows}
+
+    def _open_rows(self, envs: Array) -> Rows:
         return {
             "episode": self.ids[envs],
             "step": self._last_ticks[envs],
@@ -126,6 +183,7 @@ class Ledger:
             "unproven": None if self._unproven is None else plain(self._unproven),
             "early_until": self.early_until,
             "totals": dict(self.totals),
+            "step_cap": self.step_cap.state_dict(),
             "columns": {name: each.state_dict() for name, each in self.accumulators.items()},
         }
 
@@ -136,6 +194,8 @@ class Ledger:
         unproven = state["unproven"]
         self._unproven = None if unproven is None else restored(unproven, self.partial)
         self.totals = {name: int(state["totals"][name]) for name in self.totals}
+        if "step_cap" in state:  # States of version 0.3.0 have none.
+            self.step_cap.load_state_dict(state["step_cap"])
         for name, each in self.accumulators.items():
             each.load_state_dict(state["columns"][name])
 
@@ -182,14 +242,14 @@ class Ledger:
         self.totals["reset_only"] += int(np.count_nonzero(present) - np.count_nonzero(counted))
         return counted
 
-    def _note_first_episodes(self, envs: Array, ticks: Array, rows: Array, partial: Array) -> None:
+    def _note_first_episodes(self, envs: Array, ticks: Array, partial: Array) -> None:
         if self._unproven is None:
             return
         news = (self._unproven[envs] & ~partial).nonzero()[0]
         self._unproven[envs[news]] = False
         if not self._unproven.any():
             firsts = news[np.unique(envs[news], return_index=True)[1]]
-            self.early_until, self._unproven = int(ticks[rows[firsts.max()]]), None
+            self.early_until, self._unproven = int(ticks[firsts.max()]), None
 
     def _file(self, ended: Rows, partial: Array) -> None:
         self.waiting += len(partial)

@@ -42,9 +42,9 @@ def statistics(values: NDArray[np.float64], edges: NDArray[np.intp]) -> list[tup
 class Summary:
     """Count, mean, population deviation and range. With no episodes, all but `count` are None.
 
-    `invalid` counts episodes left out for having no finite value. `early` means that some env had
-    not yet finished an episode, so short ones are over-represented. `shaped` means that the
-    rewards are known to be clipped or scaled.
+    `invalid` counts episodes left out for having no finite value, and `cut` those left out for
+    having no end. `early` means that some env had not yet finished an episode, so short ones are
+    over-represented. `shaped` means that wrappers changed the env's own rewards or games.
     """
 
     count: int = 0
@@ -56,6 +56,7 @@ class Summary:
     early: bool = False
     shaped: bool = False
     open_counts: OpenCounts = field(default_factory=dict, compare=False)
+    cut: int = 0
 
     @property
     def open(self) -> int:
@@ -68,6 +69,7 @@ class Summary:
         parts: list[Any] = [part for part in (self, other) if part.count]
         context: dict[str, Any] = {
             "invalid": self.invalid + other.invalid,
+            "cut": self.cut + other.cut,
             "early": bool(parts) and all(part.early for part in parts),
             "shaped": self.shaped or other.shaped,
             "open_counts": merge_open(self.open_counts, other.open_counts),
@@ -89,7 +91,7 @@ class Summary:
         return self if other == 0 else NotImplemented
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("count", "mean", "std", "min", "max", "invalid", "open", "early", "shaped")
+        names = ("count", "mean", "std", "min", "max", "invalid", "cut", "open", "early", "shaped")
         return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
@@ -99,6 +101,7 @@ class Summary:
             text += "s" * (self.count > 1)
         notes = [
             f"{self.open:,} open" if self.open else "",
+            f"{self.cut:,} cut" if self.cut else "",
             f"{self.invalid:,} invalid" if self.invalid else "",
             "early" if self.early else "",
             "shaped reward" if self.shaped else "",

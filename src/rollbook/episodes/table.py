@@ -6,7 +6,7 @@ import importlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,13 @@ RESERVED_NAMES = {*CORE_COLUMNS, "iteration", "attempt", "reason", "evaluation",
 NEVER = np.iinfo(np.int64).max
 
 
+class Unseen(NamedTuple):
+    """A column for which no step has had a value, perhaps because its key is mistyped."""
+
+    default: float | bool | None  # What its episodes so far get, once some step has one.
+    why: str
+
+
 @dataclass(frozen=True)
 class Context:
     """What a summary must know beyond the rows themselves."""
@@ -39,6 +46,7 @@ class Context:
     early_until: int = 0  # The tick at which the last env finished its first episode.
     shaped: bool = False
     counts_episodes: bool = False  # `step` is a row number, for want of env steps.
+    unseen: Mapping[str, Unseen] = field(default_factory=dict)
 
 
 def no_rows() -> Rows:
@@ -87,11 +95,14 @@ class Episodes:
             open_counts = merge_open(open_counts, table.context.open_counts)
         # A later drain of the same clock knows better when its early phase ended.
         current = [t for t in tables if t.context.open_counts.items() <= open_counts.items()]
+        seen = {name for table in tables for name in table.rows.keys() - table.context.unseen}
+        tables = [table.with_defaults(seen) for table in tables]
         context = Context(
             open_counts,
             max(table.context.early_until for table in current or tables),
             any(table.context.shaped for table in tables),
             all(table.context.counts_episodes for table in tables),
+            {name: each for table in tables for name, each in table.context.unseen.items()},
         )
         excluded = [table._excluded for table in tables if table._excluded]
         rows = join_rows([table.rows for table in tables])
@@ -160,7 +171,7 @@ class Episodes:
             excluded = take_rows(self._excluded, chosen[owner])
         return Episodes(join_rows([take_rows(self.rows, key)]), excluded, self.context)
 
-    def with_columns(self, **values: Any) -> Episodes:
+    def with_columns(self, /, **values: Any) -> Episodes:
         """Set columns here and in `excluded`, each to a constant or a function of the rows."""
 
         def extend(rows: Rows) -> Rows:
@@ -176,6 +187,22 @@ class Episodes:
 
     def with_context(self, **changes: Any) -> Episodes:
         return Episodes(self.rows, self._excluded, replace(self.context, **changes))
+
+    def without_values(self, unseen: Mapping[str, Unseen]) -> Episodes:
+        """With no value in these columns, since a 0 would pass for a measurement."""
+        if not unseen:
+            return self
+        blank = {name: np.nan for name, each in unseen.items() if each.default is not None}
+        return self.with_columns(**blank).with_context(unseen=unseen)
+
+    def with_defaults(self, names: Iterable[str]) -> Episodes:
+        """Undo `without_values` for the columns whose keys have been seen elsewhere."""
+        unseen = self.context.unseen
+        if not (found := unseen.keys() & names):
+            return self
+        defaults = {n: unseen[n].default for n in found if unseen[n].default is not None}
+        rest = {name: each for name, each in unseen.items() if name not in found}
+        return self.with_columns(**defaults).with_context(unseen=rest)
 
     def last(self, count: int) -> Episodes:
         """The last `count` episodes to end."""
@@ -230,22 +257,29 @@ class Episodes:
         self, cuts: Sequence[int] | Array, column: str = "episode_return"
     ) -> list[Summary]:
         """One summary per range of steps: before the first cut, between cuts, and from the last."""
-        values, steps, invalid = self._numbers(column), self.steps, np.empty(0, np.int64)
-        if self._excluded:
-            invalid = self._excluded["step"][self._excluded["reason"] == "invalid"]
+        values, steps = self._numbers(column), self.steps
+        invalid = unfinished = np.empty(0, np.int64)
+        if excluded := self._excluded:
+            invalid, unfinished = (
+                excluded["step"][excluded["reason"] == r] for r in ("invalid", "cut")
+            )
         finite = np.isfinite(values)
         if not finite.all():
             invalid = np.sort(np.concatenate([invalid, steps[~finite]]))
             values, steps = values[finite], steps[finite]
-        edges = np.array([0, *steps.searchsorted(cuts).tolist(), len(steps)])
-        invalids = np.diff([0, *invalid.searchsorted(cuts).tolist(), len(invalid)]).tolist()
+
+        def edges_in(steps: Array) -> Array:
+            return np.array([0, *steps.searchsorted(cuts).tolist(), len(steps)])
+
+        edges = edges_in(steps)
+        invalids, cut_counts = (np.diff(edges_in(each)).tolist() for each in (invalid, unfinished))
         all_early = edges[1:] <= steps.searchsorted(self.context.early_until)
         earlies = (all_early & (np.diff(edges) > 0)).tolist()
         shaped = self.context.shaped and column == "episode_return"
-        ranges = zip(statistics(values, edges), invalids, earlies, strict=True)
+        ranges = zip(statistics(values, edges), invalids, earlies, cut_counts, strict=True)
         return [
-            Summary(count, mean, std, low, high, bad, early, shaped, self.context.open_counts)
-            for (count, mean, std, low, high), bad, early in ranges
+            Summary(count, mean, std, low, high, bad, early, shaped, self.context.open_counts, cut)
+            for (count, mean, std, low, high), bad, early, cut in ranges
         ]
 
     def _numbers(self, column: str) -> NDArray[np.float64]:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from rollbook.episodes.block import ABSENT, Block, Lane
+from rollbook.episodes.block import ABSENT, Block, Lane, Mark
 from rollbook.episodes.books import Books
 from rollbook.episodes.checks import FLAG, checked, checked_column, checked_envs, checked_mask
 from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs, StepView, parse_columns
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.ledger import Ledger
-from rollbook.episodes.table import NEVER, Array, Context, Episodes, Rows
+from rollbook.episodes.table import NEVER, Array, Context, Episodes, Rows, Unseen
 
 AUTORESET_MODES = ("same_step", "next_step", "disabled")
 MAX_ENVS = 1 << 24
@@ -45,6 +45,7 @@ class Tracker:
         first_episode: int = 0,
         early_until: int = NEVER,
         on_settled: Callable[[int], None] | None = None,
+        before_late_rows: Callable[[], None] = lambda: None,
     ):
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ENVS:
             raise ValueError(
@@ -63,7 +64,7 @@ class Tracker:
         next_step = self.autoreset == "next_step"
         self._ledger = Ledger(self.num_envs, next_step, self.columns, first_episode)
         self._ledger.inherit_early_mark(early_until)
-        self._on_settled = on_settled
+        self._on_settled, self._before_late_rows = on_settled, before_late_rows
 
     def step(
         self,
@@ -73,11 +74,13 @@ class Tracker:
         info: Any = None,
         envs: Any = None,
         idle: Any = None,
+        partial: Any = None,
     ) -> None:
         """Count one vector step of NumPy, torch or JAX arrays, one value per env.
 
         `info` feeds the columns. `envs` names the env of each value, where only some envs stepped.
         `idle` marks rows that only reset their env, beyond those that `autoreset` implies.
+        `partial` marks rows of episodes that were not seen whole, which then do not score.
         """
         block, clock, shape = self._block, self.clock, self._shape
         clock.lock.acquire()  # Twice as quick as `with`.
@@ -86,7 +89,7 @@ class Tracker:
             if (
                 type(rewards) is type(terminated) is type(truncated) is ndarray
                 and rewards.shape == terminated.shape == truncated.shape == shape
-                and envs is idle is None
+                and envs is idle is partial is None
                 and not self.columns
             ):
                 if rewards.dtype is block.raw_dtype and terminated.dtype is truncated.dtype is FLAG:
@@ -94,7 +97,8 @@ class Tracker:
                 else:
                     block.put_plain(rewards, terminated, truncated)
             else:
-                delivered = self._put_row(row, rewards, terminated, truncated, info, envs, idle)
+                marks: dict[Mark, Any] = {"idle": idle, "partial": partial}
+                delivered = self._put_row(row, rewards, terminated, truncated, info, envs, marks)
             block.first_ticks.append(clock.now)
             clock.now += delivered
             block.times.append(monotonic())
@@ -115,6 +119,7 @@ class Tracker:
         *,
         present: Any = None,
         idle: Any = None,
+        partial: Any = None,
     ) -> None:
         """Count many vector steps, given as [time, env] arrays.
 
@@ -123,6 +128,7 @@ class Tracker:
         block, clock, count = self._block, self.clock, len(rewards)
         shape = (count, self.num_envs)
         idle = checked_mask("idle", idle, shape, False)
+        partial = checked_mask("partial", partial, shape, False)
         present = checked_mask("present", present, shape, True)
         with clock.lock:
             if (
@@ -130,7 +136,7 @@ class Tracker:
                 and rewards.shape == terminated.shape == truncated.shape == shape
                 and rewards.dtype is block.raw_dtype
                 and terminated.dtype is truncated.dtype is FLAG
-                and present is idle is None
+                and present is idle is partial is None
                 and not self.columns
                 and 0 < count < block.capacity - block.rows
             ):
@@ -139,15 +145,47 @@ class Tracker:
                 clock.now += count * self.num_envs
             else:
                 writes = self._checked(shape, rewards, terminated, truncated, info)
-                self._put_rows(writes, present, idle)
+                self._put_rows(writes, present, {"idle": idle, "partial": partial})
         self._announce()
 
-    def reset(self, mask: Any = None) -> None:
-        """Note that the masked envs (all, by default) were reset. Open episodes are cut."""
+    def reset(self, mask: Any = None, *, by_loop: bool = False) -> None:
+        """Note that the masked envs (all, by default) were reset. Open episodes are cut.
+
+        A reset `by_loop` may turn out to be a time limit that the loop keeps for itself.
+        """
         mask = self._mask(mask)
         with self.clock.lock:
             self._settle()
+            if by_loop:
+                if self._ledger.step_cap.resets:
+                    self._before_late_rows()
+                self._ledger.hold_at_step_cap(mask, self.clock.elapsed(), self.clock.now)
             self._ledger.cut(mask, self.clock.elapsed())
+
+    def finish(self, mask: Array, rewards: Array) -> None:
+        """Note that the masked envs' episodes terminated at their last rows, with `rewards` due."""
+        with self.clock.lock:
+            self._settle()
+            self._before_late_rows()
+            self._ledger.finish(mask, rewards, self.clock.elapsed())
+
+    def end_iteration(self) -> None:
+        """Count the episodes that have reached the loop's own time limit, if it has one."""
+        with self.clock.lock:
+            if self._ledger.step_cap.resets:
+                self._decide_step_cap(finally_=False)
+
+    def close(self) -> None:
+        """No more steps follow. Open episodes are cut, unless they have reached such a limit."""
+        with self.clock.lock:
+            self._decide_step_cap(finally_=True)
+            self.reset()
+
+    def _decide_step_cap(self, *, finally_: bool) -> None:
+        self._settle()
+        if self._ledger.step_cap.resets:
+            self._before_late_rows()
+            self._ledger.decide_step_cap(self.clock.elapsed(), finally_=finally_)
 
     def mark_partial(self, mask: Any = None) -> None:
         """Note that the masked envs' current episodes began unseen, so that they do not score."""
@@ -161,13 +199,14 @@ class Tracker:
         with self.clock.lock:
             self._settle()
             open_counts = {self.clock.id: (self.clock.now, self.open_episodes)}
-            return Episodes(*self._ledger.take(), Context(open_counts, self._ledger.early_until))
+            context = Context(open_counts, self._ledger.early_until)
+            return Episodes(*self._ledger.take(), context).without_values(self.unseen_columns())
 
     @property
     def open_episodes(self) -> int:
         with self.clock.lock:
             self._settle()
-            return int(np.count_nonzero(self._ledger.lengths))
+            return self._ledger.open_episodes
 
     @property
     def open_ids(self) -> Array:
@@ -197,7 +236,7 @@ class Tracker:
         """The id, last step, env, return and length of each open episode."""
         with self.clock.lock:
             self._settle()
-            return self._ledger.open_rows(self._ledger.lengths.nonzero()[0])
+            return self._ledger.open_rows()
 
     def state_dict(self) -> dict[str, Any]:
         """The open episodes and counters, as plain data. Ended episodes are left to `drain`."""
@@ -219,14 +258,16 @@ class Tracker:
         """The clock, beside what became of every row that this tracker was given."""
         with self.clock.lock:
             self._settle()
-            open_steps = int(self._ledger.lengths.sum())
-            return Books(self.clock.now, open=open_steps, **self._ledger.totals)
+            return Books(self.clock.now, open=self._ledger.open_steps, **self._ledger.totals)
 
-    def unseen_columns(self) -> list[str]:
+    def unseen_columns(self) -> dict[str, Unseen]:
         """Columns for which no step has had a value."""
         with self.clock.lock:
             self._settle()
-            return [name for name, each in self._ledger.accumulators.items() if not each.ever_seen]
+            totals = self._ledger.accumulators.items()
+            return {
+                name: self.columns[name].unseen() for name, each in totals if not each.ever_seen
+            }
 
     def _form(self) -> dict[str, Any]:
         reducers = {name: column.reduce for name, column in self.columns.items()}
@@ -268,7 +309,7 @@ class Tracker:
         truncated: Any,
         info: Any,
         envs: Any,
-        idle: Any,
+        marks: Mapping[Mark, Any],
     ) -> int:
         """Buffer a row of any kind, and return its number of cells. Checks come before writes."""
         block, shape = self._block, self._shape
@@ -277,12 +318,12 @@ class Tracker:
             envs = checked_envs(envs, self.num_envs)
             shape = envs.shape
         writes = self._checked(shape, rewards, terminated, truncated, info)
-        idle = None if idle is None else checked("idle", idle, shape)
+        marks = {k: checked(k, cells, shape) for k, cells in marks.items() if cells is not None}
         if envs is None:
             for lane, value in writes:
                 lane.put(row, value)
-            if idle is not None:
-                block.put_idle(row, idle)
+            for mark, cells in marks.items():
+                block.put_marks(mark, row, cells)
             return self.num_envs
         positions = np.full(self._shape, ABSENT)
         positions[envs] = np.arange(len(envs))
@@ -291,11 +332,13 @@ class Tracker:
         block.put_positions(row, positions)
         for lane, value in writes:
             lane.put((row, envs), to_host(value))
-        if idle is not None:
-            block.put_idle((row, envs), to_host(idle))
+        for mark, cells in marks.items():
+            block.put_marks(mark, (row, envs), to_host(cells))
         return len(envs)
 
-    def _put_rows(self, writes: Writes, present: Array | None, idle: Array | None) -> None:
+    def _put_rows(
+        self, writes: Writes, present: Array | None, marks: Mapping[Mark, Array | None]
+    ) -> None:
         """Buffer [time, env] arrays of any kind, and settle whenever the block is full."""
         block, clock, rewards, start = self._block, self.clock, writes[0][1], 0
         block.expect_raw(rewards.dtype)
@@ -303,8 +346,9 @@ class Tracker:
             source, target = slice(start, start + count), slice(block.rows, block.rows + count)
             for lane, value in writes:
                 lane.put(target, value[source])
-            if idle is not None:
-                block.put_idle(target, idle[source])
+            for mark, cells in marks.items():
+                if cells is not None:
+                    block.put_marks(mark, target, cells[source])
             if present is None:
                 block.stamp_full_rows(count, clock.now, monotonic())
                 clock.now += count * self.num_envs

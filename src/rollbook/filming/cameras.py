@@ -100,7 +100,7 @@ class RenderedTogether(Camera):
 class RenderedByPool(Camera):
     def __init__(self, driver: Any, name: Any):
         self._driver = driver  # Its pool is made anew for each seed.
-        pool, repeat = driver.adapter.base, 1
+        pool, repeat = driver.adapter.core, 1
         if isinstance(pool, RepeatingPool):
             pool, repeat = pool.pool, pool.repeat
         if any("mujoco" in kind.__module__ for kind in type(pool).__mro__):
@@ -117,7 +117,7 @@ class RenderedByPool(Camera):
 
     def frame(self, env: int, obs: Any) -> Any:
         try:
-            return self._driver.adapter.base.render([env])[0]
+            return self._driver.adapter.core.render([env])[0]
         except RuntimeError as error:
             if "render not implemented" in str(error) or "render_mode" in str(error):
                 return None

@@ -14,10 +14,10 @@ from gymnasium.envs.registration import load_env_creator
 from rollbook.envs.adapters.ale import AleVector
 from rollbook.envs.adapters.envpool import EnvPool
 from rollbook.envs.config import EnvConfig, takes_any_keyword
-from rollbook.envs.driver import VectorDriver
 from rollbook.envs.make import is_name
 from rollbook.envs.protocol import HostEnvs
 from rollbook.envs.serial import SerialEnvs
+from rollbook.envs.vector_envs import VectorEnvs
 from rollbook.filming import cameras
 from rollbook.references import resolve
 
@@ -74,7 +74,7 @@ def own_camera(envs: HostEnvs, env_config: EnvConfig, count: int) -> cameras.Cam
     """The envs' own way to draw the first `count` of them, if they may have one."""
     if isinstance(envs, SerialEnvs):
         return cameras.Rendered(envs.envs[:count], env_config.action_repeat, sees_last_state=True)
-    if not isinstance(envs, VectorDriver):
+    if not isinstance(envs, VectorEnvs):
         from rollbook.filming.compiled import InspectedEnvs
 
         return envs.camera() if isinstance(envs, InspectedEnvs) else None

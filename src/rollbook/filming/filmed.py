@@ -37,12 +37,10 @@ class Filmed(HostEnvs):
         start = self._envs.reset(seed, seed_each_episode=seed_each_episode)
         self._first += self.num_envs
         self._rolling = set(range(min(self.num_envs, self._episodes - self._first)))
-        # An episode whose start was missed does not score: the one after it does.
-        self._waiting = {n for n in self._rolling if start.partial is not None and start.partial[n]}
         if self._rolling:
             with _explained():
                 self._prepare(seed, start.obs)
-                for env in self._rolling - self._waiting:
+                for env in self._rolling:
                     self._shoot(env, start.obs)
         return start
 
@@ -79,10 +77,13 @@ class Filmed(HostEnvs):
         self.camera.follow(actions, step)
         over = game_over(step)
         for env in sorted(self._rolling):
-            if env not in self._waiting and (self.camera.sees_last_state or not over[env]):
+            if step.partial is not None and step.partial[env]:  # The episode after it will score.
+                self._reels.discard(self._first + env)
+                continue
+            if self.camera.sees_last_state or not over[env]:
                 self._shoot(env, step.next_obs)
             if over[env]:
-                (self._waiting if env in self._waiting else self._rolling).remove(env)
+                self._rolling.remove(env)
 
     def _shoot(self, env: int, obs: Any) -> None:
         assert self.camera

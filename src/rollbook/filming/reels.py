@@ -32,6 +32,9 @@ class Reels:
         with write_errors_explained(self._video):
             self._file.write(HEADER.pack(*frame.shape[:2], len(data)) + data)
 
+    def discard(self, episode: int) -> None:
+        self._offsets.pop(episode, None)
+
     def __len__(self) -> int:
         return sum(map(len, self._offsets.values()))
 

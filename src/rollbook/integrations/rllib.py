@@ -1,7 +1,8 @@
 """RLlib. Each EnvRunner ships its steps' scores and flags, and the driver's tracker counts them."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import gymnasium
 import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
-from rollbook.envs.adapters.gymnasium import GymVector
-from rollbook.envs.scoring import RecordScorer
+from rollbook.envs.detect import vector_adapter
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.vector import Counts, VectorEnvAdapter
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
@@ -62,31 +64,45 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self._runner, self._sent = uuid.uuid4().hex, 0
         self._steps: list[list[Any]] = [[] for _ in range(count)]
         self._starts, self._between_lives = [True] * count, [False] * count
-        self._reward: Reward = "seen"
-        self._scorers: list[RecordScorer] = []
         self._teams = env_runner.config.is_multi_agent
+        self._adapter: VectorEnvAdapter | None = None
+        self._counts: Counts | None = None
         if not self._teams and isinstance(env, gymnasium.vector.VectorEnv):
-            adapter = GymVector(env)
-            self._reward = adapter.reward
-            if any(layers.uses_record for layers in adapter.each):
-                self._scorers = [RecordScorer(layers) for layers in adapter.each]
+            self._adapter = adapter = vector_adapter(env)
+            assert adapter is not None
+            adapter.prepare_to_play()  # Rows are sent as they come, so none can end later.
+            hooks = Hooks()
+            hooks.add(env, "step", partial(self._env_steps, adapter))
+            hooks.add(env, "reset", partial(self._env_resets, adapter))
+
+    def _env_steps(self, adapter: VectorEnvAdapter, step: Callable[..., Any], actions: Any) -> Any:
+        result = step(actions)
+        self._counts = adapter.counts(adapter.unpack(result))
+        return result
+
+    def _env_resets(
+        self, adapter: VectorEnvAdapter, reset: Callable[..., Any], **options: Any
+    ) -> Any:
+        mask = adapter.reset_mask((), options)
+        result = reset(**options)
+        adapter.after_reset(mask, result)
+        return result
 
     def on_episode_start(self, *, env_index: int, **_: Any) -> None:
         self._starts[env_index] = not self._between_lives[env_index]
-        if self._scorers and self._starts[env_index]:
-            self._scorers[env_index].restart()
 
     def on_episode_step(self, *, episode: Any, env_index: int, **_: Any) -> None:
         # A team's rewards may reach an agent late, so its score is taken at the end.
         score, over = 0.0 if self._teams else episode.rewards.data[-1], episode.is_done
-        if self._scorers:
-            done, info = over, episode.get_infos(-1)
-            score, over = self._scorers[env_index].read(score, done, episode.is_truncated, info)
-            self._between_lives[env_index] = done and not over
-        self._steps[env_index].append(
-            [score, over and episode.is_terminated, over, self._starts[env_index]]
-        )
-        self._starts[env_index] = False
+        starts, self._starts[env_index] = self._starts[env_index], False
+        if (counts := self._counts) is not None:
+            score, over = (
+                counts.score[env_index],
+                over and bool(counts.truncated[env_index] or counts.terminated[env_index]),
+            )
+            starts = starts and (counts.partial is None or not counts.partial[env_index])
+            self._between_lives[env_index] = episode.is_done and not over
+        self._steps[env_index].append([score, over and episode.is_terminated, over, starts])
 
     def on_episode_end(
         self, *, episode: Any, env_index: int, prev_episode_chunks: Any = None, **_: Any
@@ -97,7 +113,8 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
 
     def on_sample_end(self, *, env_runner: Any, metrics_logger: Any, **_: Any) -> None:
         steps = [np.array(own, np.float64).reshape(-1, 4) for own in self._steps]
-        parcel = Parcel(self._runner, self._sent, env_runner.worker_index or 0, self._reward, steps)
+        reward = self._adapter.reward if self._adapter else "seen"
+        parcel = Parcel(self._runner, self._sent, env_runner.worker_index or 0, reward, steps)
         metrics_logger.log_value(KEY, _Sealed(parcel), reduce="item_series")
         self._steps, self._sent = [[] for _ in steps], self._sent + 1
 
@@ -114,6 +131,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self._runners: dict[int, str] = {}
         self._evaluations: list[tuple[Episodes, str]] = []
         self._sampled = 0
+        self._label: Reward = "seen"
 
     def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **_: Any) -> None:
         self._count_training(algorithm.config, result.get("env_runners", {}).pop(KEY, []))
@@ -136,7 +154,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         played = streams.tracker.drain()
         whole = Episodes(played.rows, played.excluded.where(reason="invalid").rows)
         mode = "stochastic" if config.explore else "deterministic"
-        self._evaluations.append((whole.with_context(shaped=parcels[0].reward == "shaped"), mode))
+        self._evaluations.append((whole.with_context(shaped=_label(parcels) == "shaped"), mode))
         # Within `train`, an evaluation comes before the steps that it follows have been counted.
         if _sampled(algorithm) == self._sampled:
             self._record_evaluations()
@@ -163,9 +181,11 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
                 rounds.append({})
             rounds[-1][parcel.worker] = parcel
         for parcels in (list(each.values()) for each in rounds):
+            if self._label != "shaped":
+                self._label = _label(parcels)
             if self._training is None:
                 width = _width(config.num_env_runners, parcels[0])
-                self._training = Streams(self.run.tracker(width, reward=parcels[0].reward))
+                self._training = Streams(self.run.tracker(width, reward=lambda: self._label))
             for parcel in parcels:
                 restarted = self._runners.setdefault(parcel.worker, parcel.runner) != parcel.runner
                 if restarted or parcel.number > self._received.get(parcel.runner, 0):
@@ -174,6 +194,10 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
                 self._runners[parcel.worker] = parcel.runner
                 self._received[parcel.runner] = parcel.number + 1
             _feed(self._training, parcels)
+
+
+def _label(parcels: list[Parcel]) -> Reward:
+    return "shaped" if any(each.reward == "shaped" for each in parcels) else parcels[0].reward
 
 
 def _sampled(algorithm: Any) -> int:

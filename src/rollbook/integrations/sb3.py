@@ -1,26 +1,31 @@
 """Stable-Baselines3 and SBX."""
 
-import copy
 import math
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
-from rollbook.envs.adapters.sb3 import VecEnv
+from rollbook.envs.columns import for_any_form
 from rollbook.envs.config import EnvConfig
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.make import open_envs
-from rollbook.envs.monitor import EpisodeMonitor
-from rollbook.envs.normalisers import normalisers_in
-from rollbook.envs.track import watcher_of
-from rollbook.envs.wrappers import walk
-from rollbook.episodes.columns import ColumnSpecs
+from rollbook.envs.normalisers import Statistics
+from rollbook.envs.proxy import hooks_of
+from rollbook.envs.subenvs import SubEnvs
+from rollbook.envs.track import TrackedVector, monitor_of
+from rollbook.envs.wrappers import WrapperStack, mask_method, walk, walk_with_sub_envs
+from rollbook.episodes.columns import ColumnSpecs, parse_columns
 from rollbook.episodes.summary import Summary
 from rollbook.errors import InputError
 from rollbook.integrations.common import RunOrPath, as_run, config_of, numbers_in
 from rollbook.rollouts.arguments import check_counts
+from rollbook.rollouts.global_rngs import preserved_global_rngs
+from rollbook.rollouts.normalising import as_trained
+from rollbook.rollouts.policies import as_actor
 from rollbook.runs.folder import replacing
 from rollbook.runs.reading import read
 from rollbook.runs.run import Run
@@ -28,11 +33,46 @@ from rollbook.runs.run import Run
 BEST, BEST_NORMALISER = "best_model.zip", "best_vecnormalize.pkl"
 
 
+class _Follower:
+    """Counts the steps that `learn` takes on the env itself, and none that anybody else takes."""
+
+    def __init__(self, tracked: TrackedVector):
+        self.monitor = monitor_of(tracked)
+        self.env = self.monitor.adapter.env
+        self._unclaimed = False
+        hooks: Hooks = hooks_of(tracked)
+        hooks.add(self.env, "step", self._step)
+        hooks.add(self.env, "reset", self._reset)
+
+    def claim(self, step: dict[str, Any]) -> None:
+        """The last step was training's."""
+        self._unclaimed = False
+        result = step["new_obs"], step["rewards"], step["dones"], step["infos"]
+        self.monitor.note_step(result, step["actions"])
+
+    def _step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self._forget_unclaimed()
+        self.monitor.before_step()
+        self._unclaimed = True
+        return step(*args, **options)
+
+    def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self._forget_unclaimed()
+        result = reset(*args, **options)
+        self.monitor.note_reset(None, result)
+        return result
+
+    def _forget_unclaimed(self) -> None:
+        if self._unclaimed:
+            self.monitor.cut_episodes()
+            self._unclaimed = False
+
+
 class _Memory:
     """What outlasts one callback, as each call of `learn` may be given a new one."""
 
     def __init__(self, run: Run):
-        self.watcher: EpisodeMonitor | None = None
+        self.follower: _Follower | None = None
         self.best = -math.inf
         if run.attempt and (run.folder.checkpoints / BEST).exists():
             earlier = read(run.path).evaluations.group_by("evaluation").values()
@@ -75,43 +115,42 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
             raise InputError(f"eval_every must be at least 1, not {eval_every}")
         if eval_env is not None:
             check_counts(0, eval_episodes=eval_episodes)
-        self._target, self._columns = run, columns
+        self._target, self._columns = run, parse_columns(columns)
         self._eval_env, self._eval_every, self._eval_episodes = eval_env, eval_every, eval_episodes
 
     def _on_training_start(self) -> None:
         model, env = self.model, self.training_env
+        # MaskablePPO's `learn` has this argument, and its `predict` then needs the masks too.
+        self._masked = bool(self.locals.get("use_masking"))
         if self._eval_env is not None:
-            self._eval_env = _checked_eval_env(self._eval_env, env)
+            self._eval_env = self._checked_eval_env(self._eval_env)
         self.run = as_run(self._target, config_of(model, vars(model)))
         _forget_closed_runs()
         self._memory = _MEMORIES[self.run] = _MEMORIES.get(self.run) or _Memory(self.run)
-        self._watcher = None if self.run.tracks(env) else self._follow(env)
+        self._follower = None if self.run.tracks(env) else self._follow(env)
         self._every = self._eval_every or max(1, self.locals["total_timesteps"] // 10)
-        self._evaluated = self.run.step
+        self._last_due, self._evaluated = self.run.step, -1
         self._writer, outputs = _Writer(self.run), self.logger.output_formats
         # An interrupted `learn` leaves its writer behind.
         outputs[:] = [*(each for each in outputs if not isinstance(each, _Writer)), self._writer]
 
-    def _follow(self, env: Any) -> EpisodeMonitor:
-        """What counts this env's steps, brought up to date with what `learn` has done."""
-        watcher = self._memory.watcher
-        if watcher is None or watcher.adapter.env is not env:
-            if watcher is not None:
-                watcher.cut_episodes()
-            watcher = self._memory.watcher = watcher_of(self.run.track(env, self._columns))
-        if self.locals["reset_num_timesteps"] or not self.model.num_timesteps:
-            watcher.note_reset(None, None)
-        else:
-            watcher.catch_up()
-        return watcher
+    def _follow(self, env: Any) -> _Follower:
+        follower = self._memory.follower
+        if follower is None or follower.env is not env:
+            if follower is not None:
+                follower.monitor.cut_episodes()
+            follower = self._memory.follower = _Follower(self.run.track(env, self._columns))
+            if self.locals["reset_num_timesteps"] or not self.model.num_timesteps:
+                follower.monitor.note_reset(None, None)  # `learn` has made it already.
+        return follower
 
     def _on_step(self) -> bool:
-        if self._watcher is not None:
-            step = self.locals
-            result = step["new_obs"], step["rewards"], step["dones"], step["infos"]
-            self._watcher.note_step(result, step["actions"])
-        every = self._every
-        if self._eval_env is not None and self.run.step // every > self._evaluated // every:
+        if self._follower is not None:
+            self._follower.claim(self.locals)
+        due = self.run.step // self._every > self._last_due // self._every
+        # The last steps are followed by an update, and then by the evaluation of its policy.
+        last = self.model.num_timesteps >= self.locals["total_timesteps"]
+        if self._eval_env is not None and due and not last:
             self._evaluate()
         return True
 
@@ -119,22 +158,23 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         # The last update's values are never dumped.
         self.run.log(dict(numbers_in(self.logger.name_to_value)))
         self.logger.output_formats.remove(self._writer)
-        if self._eval_env is not None:
+        if self._eval_env is not None and self._evaluated != self.run.step:
             self._evaluate()
         if self.run is not self._target:
             self.run.close()
             _forget_closed_runs()
 
     def _evaluate(self) -> None:
-        model, env, self._evaluated = self.model, self._eval_env, self.run.step
-        normaliser = model.get_vec_normalize_env()
-        policy = _Policy(model, normaliser)
-        if VecEnv.accepts(env) and (own := unwrap_vec_normalize(env)) and normaliser:
-            # That env normalises for itself, so it gets frozen copies of training's statistics.
-            own.training, policy = False, _Policy(model, None)
-            if own.norm_obs:
-                own.obs_rms = copy.deepcopy(normaliser.obs_rms)
-        played = self.run.evaluate(policy, env, episodes=self._eval_episodes, mode="deterministic")
+        model, normaliser = self.model, self.model.get_vec_normalize_env()
+        self._last_due = self._evaluated = self.run.step
+        played = self.run.evaluate(
+            _Policy(model, self._masked),
+            self._eval_env,
+            episodes=self._eval_episodes,
+            mode="deterministic",
+            columns=for_any_form(self._columns, "list"),
+            normalise_like=self.training_env,
+        )
         if -math.inf < (score := _score(played.summary())) >= self._memory.best:
             self._memory.best, folder = score, self.run.folder.checkpoints
             with replacing(folder / BEST) as file:
@@ -142,40 +182,51 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
             if normaliser:
                 normaliser.save(folder / BEST_NORMALISER)
 
+    def _checked_eval_env(self, source: Any) -> Any:
+        """Refuse now what would fail, or score wrongly, at the first evaluation."""
+        training = self.training_env
+        with preserved_global_rngs(), closing(open_envs(EnvConfig(source), None, 1)) as envs:
+            built = list(envs.originals)
+            shared = {id(layer) for env in built for layer in walk(env)}
+            if any(id(layer) in shared for layer in walk_with_sub_envs(training)):
+                raise InputError(
+                    "eval_env is the training env; evaluating in it would disturb training"
+                )
+            ours, theirs = (sorted(e.observation_space.shape or ()) for e in (envs, training))
+            if ours != theirs:  # In any order, since `predict` transposes images itself.
+                raise InputError(
+                    f"eval_env observes {envs.observation_space}, but the model takes "
+                    f"{training.observation_space}; pass one wrapped like the training one"
+                )
+            actor = as_actor(_Policy(self.model, self._masked), None)
+            with as_trained(actor, envs, Statistics.of(training)):
+                if self._masked and not any(map(_gives_masks, built)):
+                    raise InputError(
+                        "the model trains with action masks, so eval_env needs the method "
+                        "action_masks() too; pass one wrapped like the training one"
+                    )
+            keeps = callable(source) and any(isinstance(env, VecEnv) for env in built)
+            return source() if keeps else source
 
-def _checked_eval_env(source: Any, training_env: Any) -> Any:
-    """Refuse now what would fail, or score wrongly, at the first evaluation."""
-    with closing(open_envs(EnvConfig(source), None, 1)) as envs:
-        built = list(envs.originals)
-        if any(layer is training_env for env in built for layer in walk(env)):
-            raise InputError(
-                "eval_env is the training env; evaluating in it would disturb training"
-            )
-        ours, theirs = (sorted(each.observation_space.shape or ()) for each in (envs, training_env))
-        if ours != theirs:  # In any order, since `predict` transposes images itself.
-            raise InputError(
-                f"eval_env observes {envs.observation_space}, but the model takes "
-                f"{training_env.observation_space}; pass one wrapped like the training one"
-            )
-        wrappers = [each for each in normalisers_in(training_env) if not VecEnv.accepts(each)]
-        if wrappers and not (callable(source) and any(map(normalisers_in, built))):
-            raise InputError(
-                f"training uses {type(wrappers[0]).__name__}, so eval_env must be a function that "
-                "makes an env with that wrapper"
-            )
-    return source() if callable(source) and any(map(VecEnv.accepts, built)) else source
+
+def _gives_masks(env: Any) -> bool:
+    *_, core = walk(env)
+    sub_envs = SubEnvs.of(core)
+    return bool(
+        mask_method(env) or (sub_envs and sub_envs.call_first(WrapperStack.of).masks_actions)
+    )
 
 
 class _Policy:
-    def __init__(self, model: Any, normaliser: Any):
-        self._model, self._normaliser = model, normaliser
+    def __init__(self, model: Any, masked: bool):
+        self._model, self._masked = model, masked
 
     def initial_state(self, num_envs: int) -> None:
         return None
 
     def act(self, obs: Any, state: Any, *, starts: Any, rng: Any, action_mask: Any) -> Any:
-        obs = self._normaliser.normalize_obs(obs) if self._normaliser else obs
-        return self._model.predict(obs, state, starts, deterministic=True)
+        masks = {"action_masks": action_mask} if self._masked else {}
+        return self._model.predict(obs, state, starts, deterministic=True, **masks)
 
 
 class _Writer(KVWriter):  # type: ignore[misc]

@@ -29,6 +29,7 @@ class Labels(NamedTuple):
     episode: Array
     t: Array
     delivered: Array  # Cells that took a tick of the clock: all but the padding.
+    partial: Array | None = None  # Cells of episodes that were not played whole.
 
 
 class Batch:
@@ -93,7 +94,7 @@ class Rollout:
     def of(cls, batch: Batch, cells: Array) -> "Rollout":
         rows, envs = np.divmod(cells, batch.transitions.valid.shape[1])
         fields = batch.transitions._asdict() | batch.labels._asdict()
-        del fields["valid"], fields["delivered"], fields["next_action_masks"]
+        del fields["valid"], fields["delivered"], fields["partial"], fields["next_action_masks"]
         flat = tree_map(lambda array: np.asarray(array)[rows, envs], fields)
         flat["truncated"] &= ~flat["terminated"]
         return cls(**flat, env=envs)

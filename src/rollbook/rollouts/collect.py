@@ -8,7 +8,7 @@ import numpy as np
 
 from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import first_seed
-from rollbook.episodes.columns import ColumnSpecs, keyed_by_name
+from rollbook.episodes.columns import ColumnSpecs, keyed_by_name, warn_of_unseen
 from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import unknown
@@ -50,10 +50,13 @@ def collect(
         tracker = Tracker(width, columns=keyed_by_name(env_config.columns))
         collector = Collector(player_for(envs, actor), tracker, np.random.default_rng([seed, 1]))
         collector.reset(actor, first_seed(seed), seed_each_episode=True)
-        stubs = np.flatnonzero(collector.partial & whole)
 
         def usable(batch: Batch) -> Array:
-            return np.asarray(batch.transitions.valid & ~np.isin(batch.labels.episode, stubs))
+            labels = batch.labels
+            valid = np.asarray(batch.transitions.valid)
+            if labels.partial is None or not whole:
+                return valid
+            return np.asarray(valid & ~np.isin(labels.episode, labels.episode[labels.partial]))
 
         # Finishing adds at least one step per env.
         batches, missing = [], steps - width * whole
@@ -73,6 +76,7 @@ def collect(
         chosen &= chosen.cumsum().reshape(chosen.shape) <= steps
     rollout = Rollout.of(batch, batch.episode_order(chosen))
     episodes = tracker.drain().with_context(shaped=envs.reward == "shaped")
+    warn_of_unseen(episodes.context.unseen)
     held = np.bincount(rollout.episode, minlength=episodes.ids.max(initial=0) + 1)
     inside = episodes[held[episodes.ids] == episodes.lengths]
     return replace(rollout, actions=actor.to_env(rollout.actions), episodes=inside)

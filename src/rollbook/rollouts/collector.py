@@ -12,7 +12,14 @@ from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 from rollbook.rollouts.batch import Batch, Labels, Transitions
-from rollbook.rollouts.players import HostPlayer, Player, SelfPlayingEnvs, Trace, game_over
+from rollbook.rollouts.players import (
+    HostPlayer,
+    Player,
+    SelfPlayingEnvs,
+    Trace,
+    game_over,
+    whole_ends,
+)
 from rollbook.rollouts.policies import Actor, TraceableActor
 from rollbook.settings import STEP_CAP
 from rollbook.trees import tree_map
@@ -64,20 +71,16 @@ class Collector:
         self._follow_tracker()
         self._overplayed = False  # Whether the envs have gone on past the rows that were counted.
         self._uncounted: tuple[Batch, Callable[[], Step]] | None = None
-        self.partial = np.zeros(tracker.num_envs, bool)
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool = False) -> None:
         """Only before the first block, or after `finish`: no episode may be open."""
-        self.note_start(self._player.reset(actor, seed, seed_each_episode=seed_each_episode))
+        self._player.reset(actor, seed, seed_each_episode=seed_each_episode)
 
-    def note_start(self, partial: Array | None, cut: Array | None = None) -> None:
-        """`cut` envs have lost their open episodes."""
-        if cut is not None:
-            self.tracker.reset(cut)
+    def cut(self, envs: Array | None) -> None:
+        """These envs have lost their open episodes."""
+        if envs is not None:
+            self.tracker.reset(envs)
             self._follow_tracker()
-        if partial is not None:
-            self.partial = partial.copy()
-            self.tracker.mark_partial(partial)
 
     def saved(self) -> dict[str, Any]:
         player = None if self._overplayed else self._player.saved()
@@ -98,16 +101,16 @@ class Collector:
     ) -> Iterator[Batch]:
         """Play each env (or each `wanted` one) to the end of its first whole episode."""
         self.count()
-        ends_left = (1 + self.partial) * (True if wanted is None else wanted)
+        wanted = np.ones(self.tracker.num_envs, bool) if wanted is None else wanted
         played, self._overplayed = 0, True
-        while ends_left.any():
+        while wanted.any():
             if played >= cap:
                 raise too_long(played)
             rows = min(self._player.finishing_rows, cap - played)
-            trace = self._play(actor, rows, ends_left)
-            over = game_over(_on_host(trace.steps))
-            present = over.cumsum(axis=0) - over < ends_left
-            ends_left = ends_left - (over & present).sum(axis=0)
+            trace = self._play(actor, rows, wanted)
+            over = whole_ends(_on_host(trace.steps))
+            present = wanted & (over.cumsum(axis=0) == over)
+            wanted = wanted & ~over.any(axis=0)
             played += rows
             batch = self._batch(trace, present)
             self.count()
@@ -122,13 +125,19 @@ class Collector:
         over, score = game_over(step), step.reward if step.score is None else step.score
         present = batch.labels.delivered
         self.tracker.step_block(
-            score, step.terminated & over, over, step.columns, present=present, idle=step.idle
+            score,
+            step.terminated & over,
+            over,
+            step.columns,
+            present=present,
+            idle=step.idle,
+            partial=step.partial,
         )
 
-    def _play(self, actor: Actor, rows: int, ends_left: Array | None) -> Trace:
+    def _play(self, actor: Actor, rows: int, wanted: Array | None) -> Trace:
         noise = actor.noise(self._rng, rows, self.tracker.num_envs)
-        trace = self._player.play(actor, noise, ends_left, self._samples)
-        self.note_start(None, trace.restarted)
+        trace = self._player.play(actor, noise, wanted, self._samples)
+        self.cut(trace.restarted)
         return trace
 
     def _follow_tracker(self) -> None:
@@ -144,7 +153,9 @@ class Collector:
         counts = cache(lambda: _on_host(step))  # Later, as it waits for any device.
         batch = Batch(
             Transitions(*moves, step.next_obs, trace.action_masks, valid, step.next_mask),
-            lambda: Labels(*self._labels(game_over(counts()) & valid, valid), delivered),
+            lambda: Labels(
+                *self._labels(game_over(counts()) & valid, valid), delivered, counts().partial
+            ),
             trace.memory,
         )
         self._uncounted = batch, counts
@@ -163,7 +174,6 @@ class Collector:
         episode, origin = np.maximum.accumulate(episode), np.maximum.accumulate(origin)
         self._episodes, self._t = episode[-1], tally[-1] - origin[-1]
         self._next_episode += len(rows)
-        self.partial[envs] = False
         return episode[:-1], tally - 1 - origin[:-1]
 
 

@@ -22,10 +22,9 @@ class CompiledPlayer(Player):
         self._envs, self.num_envs = envs, envs.num_envs
         self._scan = jax.jit(partial(_scan, envs), static_argnums=(0, 1))
 
-    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> None:
         count = self._envs.num_envs
         self._carry = (*self._envs.reset(seed), actor.initial_state(count), np.ones(count, bool))
-        return None
 
     def saved(self) -> Any:
         if not self._envs.pure:
@@ -33,12 +32,12 @@ class CompiledPlayer(Player):
         leaves = jax.tree.leaves(self._carry)
         return {"carry": [np.asarray(jax.random.key_data(a) if _is_key(a) else a) for a in leaves]}
 
-    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
-        cut, _ = super().restore(actor, saved, seed)
+    def restore(self, actor: Actor, saved: Any, seed: int) -> Array:
+        cut = super().restore(actor, saved, seed)
         fresh, structure = jax.tree.flatten(self._carry)
         arrays = (saved or {}).get("carry", ())
         if len(arrays) != len(fresh):
-            return cut, None
+            return cut
         self._carry = jax.tree.unflatten(
             structure,
             [
@@ -48,9 +47,9 @@ class CompiledPlayer(Player):
                 for array, like in zip(arrays, fresh, strict=True)
             ],
         )
-        return ~cut, None
+        return ~cut
 
-    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
+    def play(self, actor: Actor, noise: Any, wanted: Array | None, samples: bool) -> Trace:
         assert isinstance(actor, TraceableActor)
         memory = self._carry[2]
         self._carry, trace = self._scan(actor.program, samples, actor.params, self._carry, noise)

@@ -7,12 +7,14 @@ import numpy as np
 
 from rollbook.envs.adapters.pettingzoo import Team
 from rollbook.envs.make import open_envs
+from rollbook.envs.normalisers import Statistics
 from rollbook.envs.protocol import Envs, first_seed
-from rollbook.episodes.columns import ColumnSpecs, keyed_by_name
+from rollbook.episodes.columns import ColumnSpecs, keyed_by_name, warn_of_unseen
 from rollbook.episodes.table import Context, Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.rollouts.arguments import check_counts, env_config_for
 from rollbook.rollouts.collector import Collector, player_for
+from rollbook.rollouts.normalising import as_trained
 from rollbook.rollouts.players import Player
 from rollbook.rollouts.policies import Actor, as_actor
 from rollbook.rollouts.teams import play_team
@@ -39,6 +41,35 @@ def evaluate(
     `wrappers`, `max_episode_steps` and `action_repeat`. An episode longer than `step_cap` is an
     error, so that an env that never ends cannot hang the program.
     """
+    played = play_evaluation(
+        policy,
+        env,
+        episodes,
+        num_envs=num_envs,
+        seed=seed,
+        deterministic=deterministic,
+        columns=columns,
+        step_cap=step_cap,
+        **env_options,
+    )
+    warn_of_unseen(played.context.unseen)
+    return played
+
+
+def play_evaluation(
+    policy: Any,
+    env: Any,
+    episodes: int = 10,
+    *,
+    num_envs: int | None = None,
+    seed: int = 0,
+    deterministic: bool | None = None,
+    columns: ColumnSpecs | None = None,
+    step_cap: int = STEP_CAP,
+    statistics: Statistics | None = None,
+    **env_options: Any,
+) -> Episodes:
+    """`evaluate` for a run, which brings its training's `statistics` and warns for itself."""
     check_counts(seed, episodes=episodes, num_envs=num_envs, step_cap=step_cap)
     env_config = env_config_for(env, columns, env_options)
     with closing(open_envs(env_config, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs:
@@ -47,7 +78,8 @@ def evaluate(
                 policy, envs.env, episodes, seed, env_config.columns, step_cap, deterministic
             )
         actor = as_actor(policy, deterministic, on_device=envs.on_device)
-        return Evaluator(envs, env_config.columns, step_cap)(actor, episodes, seed)
+        with as_trained(actor, envs, statistics) as actor:
+            return Evaluator(envs, env_config.columns, step_cap)(actor, episodes, seed)
 
 
 class Evaluator:
@@ -76,7 +108,7 @@ class Evaluator:
 def in_start_order(played: Episodes, first: int) -> Episodes:
     """One round's episodes, numbered from `first` by env. That number is also their step."""
     invalid = played.excluded.where(reason="invalid")
-    table = Episodes(played.rows, invalid.rows, Context())
+    table = Episodes(played.rows, invalid.rows, Context(unseen=played.context.unseen))
     numbered = table.with_columns(
         episode=lambda rows: first + rows["env"], step=lambda rows: first + rows["env"]
     )

@@ -35,6 +35,11 @@ def game_over(step: Step) -> Any:
     return step.terminated | step.truncated
 
 
+def whole_ends(step: Step) -> Any:
+    """The ends of the episodes that score."""
+    return game_over(step) if step.partial is None else game_over(step) & ~np.asarray(step.partial)
+
+
 def next_starts(starts: Any, step: Step) -> Any:
     """Whether each env's next row is the first of an episode."""
     return game_over(step) if step.idle is None else game_over(step) | (starts & step.idle)
@@ -57,23 +62,24 @@ class Player(ABC):
     compiled = False
 
     @abstractmethod
-    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
-        """Start afresh, and return the envs that are mid-episode all the same, if any."""
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> None:
+        """Start afresh."""
 
     @abstractmethod
-    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
+    def play(self, actor: Actor, noise: Any, wanted: Array | None, samples: bool) -> Trace:
         """A row for each item of the actor's `noise`.
 
-        With `ends_left`, an env's rows mean nothing once it has ended that many episodes.
+        With `wanted`, an env's rows mean nothing unless it is wanted and has no whole episode yet.
         """
 
     def saved(self) -> Any:
         """A dict of data and arrays from which `restore` goes on, or None if it cannot."""
         return None
 
-    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
-        """In place of `reset`: (the envs that had to begin anew, what `reset` returns)."""
-        return np.ones(self.num_envs, bool), self.reset(actor, seed, seed_each_episode=False)
+    def restore(self, actor: Actor, saved: Any, seed: int) -> Array:
+        """In place of `reset`. Returns the envs that had to begin anew."""
+        self.reset(actor, seed, seed_each_episode=False)
+        return np.ones(self.num_envs, bool)
 
 
 class SelfPlayingEnvs(Envs):
@@ -90,12 +96,11 @@ class HostPlayer(Player):
         self._state: Any = None
         self._history: History | None = None
 
-    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> None:
         start = self._envs.reset(seed, seed_each_episode=seed_each_episode)
         self._begin(actor, start)
         if seed_each_episode:  # Only training is ever resumed.
             self._history = None
-        return start.partial
 
     def saved(self) -> Any:
         if not self._history:
@@ -104,7 +109,7 @@ class HostPlayer(Player):
         own = {"obs": tree_leaves(self._obs), "memory": self._state, "starts": self._starts}
         return {**self._history.saved(), "origins": self._envs.origins, **own}
 
-    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
+    def restore(self, actor: Actor, saved: Any, seed: int) -> Array:
         if not (isinstance(self._envs, SerialEnvs) and "origins" in (saved or ())):
             return super().restore(actor, saved, seed)
         start, continued = replay(self._envs, saved, seed)
@@ -112,7 +117,7 @@ class HostPlayer(Player):
         assert self._history is not None
         self._history.restore(saved, continued)
         self._state = saved["memory"]
-        return ~continued, start.partial
+        return ~continued
 
     def _begin(self, actor: Actor, start: Start) -> None:
         self._obs, self._mask = start.obs, start.action_mask
@@ -122,13 +127,11 @@ class HostPlayer(Player):
         self._checked = False
         self._history = History(self.num_envs) if isinstance(self._envs, SerialEnvs) else None
 
-    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
+    def play(self, actor: Actor, noise: Any, wanted: Array | None, samples: bool) -> Trace:
         envs, obs, mask, state = self._envs, self._obs, self._mask, self._state
-        active = None
-        if ends_left is not None and not envs.on_device:
-            ends_left, active = ends_left.copy(), ends_left > 0
+        active = None if envs.on_device else wanted
         played = []
-        if ends_left is not None:  # The envs are then reset before they play again.
+        if wanted is not None:  # The envs are then reset before they play again.
             self._history = None
         for draw in noise:
             actions, state = actor.sample(obs, state, self._starts, mask, draw)
@@ -146,9 +149,8 @@ class HostPlayer(Player):
                 (obs, actions, mask, step) if samples else kept(None, None, None, step, False)[:4]
             )
             obs, mask = step.obs, step.action_mask
-            if active is not None and ends_left is not None and any(over := game_over(step)):
-                ends_left -= over
-                active = ends_left > 0
+            if active is not None and any(game_over(step)):
+                active = active & ~np.asarray(whole_ends(step))
                 if not active.any():
                     break
         memory = self._state

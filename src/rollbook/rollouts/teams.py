@@ -8,6 +8,7 @@ import numpy as np
 from rollbook.envs.adapters.pettingzoo import TrackedTeam, team_columns
 from rollbook.envs.batching import stacker, unstack
 from rollbook.envs.protocol import first_seed
+from rollbook.envs.proxy import stop_tracking
 from rollbook.episodes.columns import Column
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
@@ -27,9 +28,21 @@ def play_team(
 ) -> Episodes:
     """`policy` is one for all agents, or a mapping by agent. Each acts on a batch of 1."""
     tracker = Tracker(1, "disabled", team_columns(env, columns))
-    tracked, rng = TrackedTeam(env, tracker), np.random.default_rng([seed, 1])
+    tracked = TrackedTeam(env, tracker, columns)
+    try:
+        _play(policy, tracked, episodes, seed, cap, deterministic)
+    finally:
+        stop_tracking(tracked)
+    played = tracker.drain().with_columns(step=lambda rows: rows["episode"])
+    return played.with_context(open_counts={}, early_until=0)
+
+
+def _play(
+    policy: Any, env: TrackedTeam, episodes: int, seed: int, cap: int, deterministic: bool | None
+) -> None:
+    rng = np.random.default_rng([seed, 1])
     for number in range(episodes):
-        obs, infos = tracked.reset(seed=first_seed(seed) + number)
+        obs, infos = env.reset(seed=first_seed(seed) + number)
         seats: dict[Any, _Seat] = {}
         for _ in range(cap):
             for agent in set(env.agents) - seats.keys():
@@ -38,13 +51,11 @@ def play_team(
                 own = policy[agent] if isinstance(policy, Mapping) else policy
                 seats[agent] = _Seat(as_actor(own, deterministic), env.observation_space(agent))
             actions = {a: seats[a].act(obs[a], infos.get(a, {}), rng) for a in env.agents}
-            obs, *_, infos = tracked.step(actions)
+            obs, *_, infos = env.step(actions)
             if not env.agents:
                 break
         else:
             raise too_long(cap)
-    played = tracker.drain().with_columns(step=lambda rows: rows["episode"])
-    return played.with_context(open_counts={}, early_until=0)
 
 
 class _Seat:

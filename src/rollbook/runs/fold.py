@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +12,7 @@ from rollbook.runs.journal import Chunk, read_chunks, read_commits
 from rollbook.runs.manifest import journals, seats
 from rollbook.runs.ranks import RANK_SCHEMA, Merge, SharedClock
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import joined, text_columns, widest_schema
+from rollbook.runs.tables import joined, text_columns, widest_schema, without_values
 
 ROW_GROUP = 1 << 18
 MAX_WAITING_PARTS = 2048
@@ -40,7 +39,7 @@ def fold(folder: RunFolder, manifest: dict[str, Any]) -> None:
     state, added = states[0], []
     if len(paths) > 1:
         chunks, state, added = Merge(feeds, states), SharedClock(states).state(), [RANK_SCHEMA]
-        ranks = {rank: s | {"state": asdict(states[rank])} for rank, s in seats(manifest).items()}
+        ranks = {rank: s | {"state": states[rank].to_json()} for rank, s in seats(manifest).items()}
         manifest = manifest | {"ranks": ranks}
     files = {table: folder.parquet(table, attempt) for table in TABLES}
     with ExitStack() as stack:
@@ -51,9 +50,9 @@ def fold(folder: RunFolder, manifest: dict[str, Any]) -> None:
             stack.callback(writers[table].close)
         for chunk in chunks:
             for table, part in chunk.tables.items():
-                writers[table].add(part)
+                writers[table].add(without_values(table, part, state.unseen_columns))
 
-    folder.write_manifest({**manifest, "folded_attempt": attempt, "state": asdict(state)})
+    folder.write_manifest({**manifest, "folded_attempt": attempt, "state": state.to_json()})
     folder.tidy(keep=files.values())
 
 

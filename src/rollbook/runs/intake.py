@@ -29,6 +29,10 @@ class Intake:
         self._world_size = world_size
         self._next_evaluation = past.next_evaluation + (rank - past.next_evaluation) % world_size
         self._evaluations_shaped = state.evaluations_shaped
+        self.unseen_columns = dict(state.unseen_columns)
+        self._seen_columns = past.columns - self.unseen_columns.keys()
+        self._blanks_given: set[str] = set()  # Columns that sinks have been given with no values.
+        self.notes = dict.fromkeys(state.notes)
         self._marks: list[tuple[int, float]] = []
         self._unmarked = past.unmarked  # Returns and lengths since the last mark.
         self._clear()
@@ -54,7 +58,14 @@ class Intake:
         on_settled: Callable[[int], None],
         continues: bool = False,
     ) -> Tracker:
-        make = partial(Tracker, num_envs, autoreset, columns, on_settled=on_settled)
+        make = partial(
+            Tracker,
+            num_envs,
+            autoreset,
+            columns,
+            on_settled=on_settled,
+            before_late_rows=self._end_marked,
+        )
         with self.clock.lock:
             return self.slots.add(make, reward, continues, self._drain)
 
@@ -75,7 +86,7 @@ class Intake:
     def add_evaluation(self, episodes: Episodes, mode: str) -> Episodes:
         with self.clock.lock:
             step, time = self.clock.now, self.clock.elapsed()
-            episodes = episodes.with_columns(
+            episodes = self._note_columns(episodes).with_columns(
                 step=step,
                 iteration=self.iterations,
                 time=time,
@@ -91,6 +102,8 @@ class Intake:
     def mark_iteration(self) -> None:
         """End an iteration at this tick, and leave the counting for later."""
         with self.clock.lock:
+            for tracker in self.trackers:
+                tracker.end_iteration()
             self._marks.append((self.clock.now, self.clock.elapsed()))
             self.iterations += 1
 
@@ -115,11 +128,34 @@ class Intake:
                 early_until=context.early_until,
                 sources=tuple(self.slots.sources),
                 evaluations_shaped=self._evaluations_shaped,
+                unseen_columns=self.unseen_columns,
+                notes=tuple(self.notes),
             )
             parts = self._episodes
             others = self._evaluations, self._iterations, self._scalars, self._texts
+            if self.waiting or self._evaluations:
+                self._blanks_given |= self.unseen_columns.keys()
             self._clear()
-        return state, Update(state.step, state.time, Episodes.concat(parts), *others)
+            seen = set(self._seen_columns)
+        episodes = Episodes.concat(parts).with_defaults(seen)
+        return state, Update(state.step, state.time, episodes, *others)
+
+    @property
+    def outdates_sinks(self) -> bool:
+        """Whether rows that sinks were given with no value have one after all."""
+        return bool(self._blanks_given & self._seen_columns)
+
+    def _note_columns(self, episodes: Episodes) -> Episodes:
+        """A column has values once any step of the run has had one."""
+        self._seen_columns |= episodes.rows.keys() - episodes.context.unseen
+        unseen = {**self.unseen_columns, **episodes.context.unseen}
+        self.unseen_columns = {k: v for k, v in unseen.items() if k not in self._seen_columns}
+        return episodes.with_defaults(self._seen_columns)
+
+    def _end_marked(self) -> None:
+        """An episode whose end shows only later belongs to the iteration in which it shows."""
+        if self._marks:
+            self._drain()
 
     def _drain(self) -> Episodes:
         trackers = self.slots.trackers
@@ -130,7 +166,9 @@ class Intake:
             "early_until": max((each.context.early_until for each in drained), default=0),
             "shaped": any(source.reward == "shaped" for source in self.slots.sources),
         }
-        episodes = Episodes.concat(map(_in_the_run, drained, self.slots.sources))
+        episodes = self._note_columns(
+            Episodes.concat(map(_in_the_run, drained, self.slots.sources))
+        )
         marks, self._marks = self._marks, []
         cuts, first = np.array([step for step, _ in marks], np.int64), self.iterations - len(marks)
         episodes = episodes.with_context(**context).with_columns(

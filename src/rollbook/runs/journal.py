@@ -11,7 +11,6 @@ import os
 import struct
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,7 +61,7 @@ def encode(chunk: Chunk) -> bytes:
             writer.write_table(table)
         streams[name] = sink.getvalue()
     sizes = {name: stream.size for name, stream in streams.items()}
-    head = json.dumps({"state": asdict(chunk.state), "sizes": sizes, "open": chunk.open_rows})
+    head = json.dumps({"state": chunk.state.to_json(), "sizes": sizes, "open": chunk.open_rows})
     # Arrow reads its buffers in place, so they start on a multiple of 8.
     head += " " * (-(len(head) + 1) % 8) + "\n"
     payload = b"".join([head.encode(), *streams.values()])

@@ -26,6 +26,7 @@ class Past:
     open_rows: OpenRows = None
     next_ids: dict[int, int] = field(default_factory=dict)  # By range.
     next_evaluation: int = 0
+    columns: set[str] = field(default_factory=set)
     unmarked: tuple[Summary, Summary] = (Summary(), Summary())  # The open iteration so far.
     trackers: list[dict[str, Any]] | None = None  # Only a saved state has these two.
     paused: list[bool] | None = None
@@ -37,6 +38,7 @@ class Past:
         self.state, self.open_rows = chunk.state, chunk.open_rows
         for name in chunk.tables.keys() & {"episodes", "evaluations", "excluded"}:
             part = live_rows(name, chunk.tables[name])
+            self.columns.update(part.column_names)
             self._note_ids(part["episode"].to_numpy()[is_training(name, part)])
             if name != "episodes":
                 last = int(part["evaluation"].fill_null(-1).to_numpy().max(initial=-1))

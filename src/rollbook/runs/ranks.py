@@ -54,6 +54,9 @@ class SharedClock:
             for rank, state in self._states.items()
             for source in state.sources
         )
+        first, *others = (state.unseen_columns for state in states)
+        totals["unseen_columns"] = {k: v for k, v in first.items() if all(k in o for o in others)}
+        totals["notes"] = tuple(dict.fromkeys(note for state in states for note in state.notes))
         return RunState(**totals, early_until=max(early), sources=sources)
 
     def from_rank(self, rank: int, table: str, part: pa.Table) -> pa.Table:

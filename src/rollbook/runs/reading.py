@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.books import Books
-from rollbook.episodes.table import CORE_COLUMNS, Array, Context, Episodes, Rows
+from rollbook.episodes.table import CORE_COLUMNS, Array, Context, Episodes, Rows, join_rows
 from rollbook.errors import InputError, unknown
 from rollbook.runs.folder import TABLES, PathLike, RunFolder
 from rollbook.runs.journal import read_commits
@@ -24,6 +24,7 @@ from rollbook.runs.tables import (
     text_columns,
     to_rows,
     widest_schema,
+    without_values,
 )
 
 
@@ -79,7 +80,8 @@ class RunData:
         else:
             parts = self._journal_parts(name)
         schema = widest_schema(name, (part.schema for part in parts))
-        return joined(_chosen(name, schema, columns), parts)
+        table = joined(_chosen(name, schema, columns), parts)
+        return without_values(name, table, self.state.unseen_columns)
 
     @cached_property
     def episodes(self) -> Episodes:
@@ -93,6 +95,7 @@ class RunData:
         context = Context(open_counts, state.early_until, state.shaped, self.counts_episodes)
         # Agents' rows are found by the episode, and take its columns.
         rows = self._rows("episodes", set(columns) - set(CORE_COLUMNS if self._agents else ()))
+        rows = join_rows([rows])  # An episode is stored when its end is known, which may be late.
         return Episodes(self._with_agents(rows), self._excluded(training=True), context)
 
     @cached_property

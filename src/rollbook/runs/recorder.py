@@ -115,6 +115,7 @@ def _episode_rows(trained: Episodes, evaluations: list[Evaluation]) -> dict[str,
     played = {"episodes": trained}
     if evaluations:
         played["evaluations"] = Episodes.concat(each.episodes for each in evaluations)
+    played = {name: table.with_defaults(table.context.unseen) for name, table in played.items()}
     rows = {name: _without(table.rows, AGENTS) for name, table in played.items()}
     excluded = join_rows([table.excluded.rows for table in played.values()])
     rows["excluded"] = _without(excluded, AGENTS, "mode")

@@ -10,7 +10,7 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Context, Episodes, Rows, join_rows
 from rollbook.runs.journal import Chunk
 from rollbook.runs.ranks import RANK_SCHEMA
-from rollbook.runs.tables import SCHEMAS, excluded_rows, live_rows, to_rows
+from rollbook.runs.tables import SCHEMAS, excluded_rows, live_rows, to_rows, without_values
 from rollbook.sinks.update import Evaluation, Iteration, Scalars, Text, Update
 
 ADDED_BY_THE_RUN = {"iteration", "attempt", "evaluation", "mode"}
@@ -18,7 +18,7 @@ ADDED_BY_THE_RUN = {"iteration", "attempt", "evaluation", "mode"}
 
 def training_episodes(chunk: Chunk) -> Episodes:
     context = Context({}, chunk.state.early_until, chunk.state.shaped)
-    return Episodes(_rows(chunk, "episodes"), _excluded(chunk, training=True), context)
+    return Episodes(join_rows([_rows(chunk, "episodes")]), _excluded(chunk, training=True), context)
 
 
 class Replay:
@@ -98,7 +98,8 @@ def _evaluations(chunk: Chunk) -> Iterator[Evaluation]:
 
 
 def _rows(chunk: Chunk, table: str) -> Rows:
-    rows = to_rows(chunk.tables[table] if table in chunk.tables else SCHEMAS[table].empty_table())
+    part = chunk.tables[table] if table in chunk.tables else SCHEMAS[table].empty_table()
+    rows = to_rows(without_values(table, part, chunk.state.unseen_columns))
     # As in new rows, where the run's own columns follow the user's.
     return {name: rows[name] for name in sorted(rows, key=ADDED_BY_THE_RUN.__contains__)}
 

@@ -6,20 +6,20 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar, cast, get_args
 
-from rollbook.envs.normalisers import frozen_like, normalisers_in
 from rollbook.envs.proxy import trackers_in
-from rollbook.envs.tracking import tracked
+from rollbook.envs.track import tracked
 from rollbook.episodes.clock import Clock
-from rollbook.episodes.columns import ColumnSpecs, encodable
+from rollbook.episodes.columns import ColumnSpecs, encodable, parse_columns, warn_of_unseen
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError, unknown
-from rollbook.rollouts.evaluate import evaluate
+from rollbook.rollouts.evaluate import play_evaluation
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs import interrupts
 from rollbook.runs.blocks import BlockFeed, as_block
@@ -29,6 +29,7 @@ from rollbook.runs.logged import checked_scalars, number
 from rollbook.runs.recorder import Recorder
 from rollbook.runs.saved import Resume, as_plain_data
 from rollbook.runs.seat import Seat
+from rollbook.runs.tracked_envs import TrackedEnvs
 from rollbook.runs.views import Views
 from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.tensorboard import tensorboard_command
@@ -63,7 +64,7 @@ class Run:
         self.folder = RunFolder(path)
         self.path = self.folder.path
         self.closed = False
-        self._normalisers: list[Any] = []
+        self._tracked = TrackedEnvs()
         self._pid = os.getpid()
         self._clock = Clock()
         outputs = chosen_sinks(sinks) + chosen_sinks([TerminalSink(self.path.name)] * terminal)
@@ -98,15 +99,20 @@ class Run:
         """The command that shows every episode. By default TensorBoard keeps a sample of 1,000."""
         return tensorboard_command(self.folder.tensorboard)
 
-    def track(self, env: Env, columns: ColumnSpecs | None = None) -> Env:
-        """The same kind of env, with every episode recorded here. What it returns is unchanged."""
+    def track(
+        self, env: Env, columns: ColumnSpecs | None = None, *, autoreset: object = None
+    ) -> Env:
+        """The same kind of env, with every episode recorded here. What it returns is unchanged.
+
+        `autoreset` is needed only for a vector env whose mode can be neither read nor seen.
+        """
         self._check_open()
         if self.tracks(env):
             raise InputError(
                 "this env is already tracked by this run; its episodes would count twice"
             )
-        proxy = tracked(env, self._add_tracker, columns)
-        self._normalisers += normalisers_in(env)
+        proxy = tracked(env, self._add_tracker, parse_columns(columns), autoreset)
+        self._tracked.proxies.append(proxy)
         return cast(Env, proxy)
 
     def tracks(self, env: Any) -> bool:
@@ -118,7 +124,7 @@ class Run:
         num_envs: int,
         autoreset: str = "same_step",
         columns: ColumnSpecs | None = None,
-        reward: Reward = "seen",
+        reward: Reward | Callable[[], Reward] = "seen",
         *,
         continues: bool = False,
     ) -> Tracker:
@@ -128,6 +134,8 @@ class Run:
         episodes if you have restored your envs; otherwise they are cut.
         """
         self._check_open()
+        if callable(reward):  # An env may show more as it is played.
+            return self._add_tracker(num_envs, autoreset, columns, reward, continues)
         if reward not in get_args(Reward):
             raise unknown("kind of reward", reward, get_args(Reward))
         return self._add_tracker(num_envs, autoreset, columns, lambda: reward, continues)
@@ -169,6 +177,11 @@ class Run:
         self._check_open()
         self._intake.add_text(encodable(tag), encodable(text_string))
 
+    def add_note(self, note: str) -> None:
+        """Store a sentence that qualifies the run's figures. `show` and `compare` print it."""
+        self._check_open()
+        self._intake.notes[encodable(note)] = None
+
     def log(self, scalars: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers, by default at the current step. A value of None is not recorded."""
         self._check_open()
@@ -187,16 +200,24 @@ class Run:
         self._intake.mark_iteration()
 
     def evaluate(
-        self, policy: Any, env: Any, *, mode: str | None = None, **options: Any
+        self,
+        policy: Any,
+        env: Any,
+        *,
+        mode: str | None = None,
+        columns: ColumnSpecs | None = None,
+        normalise_like: object = None,
+        **options: Any,
     ) -> Episodes:
-        """`rollbook.evaluate`, recorded in `evaluations/` at the current step, as `mode`."""
+        """`rollbook.evaluate`, recorded in `evaluations/` at the current step, as `mode`.
+
+        It has the tracked envs' columns, and their observation statistics, frozen.
+        `normalise_like` names another env to take those from, or is False for none.
+        """
         self._check_open()
-        if self._normalisers and callable(make := env) and not hasattr(env, "step"):
-
-            def env(**keywords: Any) -> Any:
-                return frozen_like(make(**keywords), self._normalisers[0])
-
-        episodes = evaluate(policy, env, **options)
+        columns = {**self._tracked.columns_for(env), **parse_columns(columns)}
+        statistics = self._tracked.statistics_for(env, normalise_like)
+        episodes = play_evaluation(policy, env, columns=columns, statistics=statistics, **options)
         mode = mode or action_mode(policy, options.get("deterministic"))
         return self.add_evaluation(episodes, mode)
 
@@ -228,18 +249,20 @@ class Run:
         try:
             with closing(self._views):
                 self._blocks.release()
+                idle = self.step == self.first_step and status == "finished"
+                if unused := self._tracked.close(idle):
+                    status = "failed"
                 for tracker in self._intake.slots.trackers:
-                    tracker.reset()
+                    tracker.close()
                 self._recorder.close()
-            self._seat.close(status, self._views.rebuild)
+            unseen = self._intake.unseen_columns if self._intake.outdates_sinks else None
+            self._seat.close(status, partial(self._views.rebuild, unseen=unseen))
         finally:
             self._seat.release()
             self._release_signals()
-        for tracker in self._intake.trackers if self.step else ():
-            for name in tracker.unseen_columns():
-                source = tracker.columns[name].source
-                hint = "is its info key spelt right?" if source == name else repr(source)
-                warnings.warn(f"column {name!r} never had a value ({hint})", stacklevel=2)
+        if unused:
+            raise unused
+        warn_of_unseen(self._intake.unseen_columns if self.step else {})
 
     def __enter__(self) -> "Run":
         return self

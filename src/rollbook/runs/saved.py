@@ -5,7 +5,7 @@ so a position keeps its meaning whether the rows lie in a journal or in Parquet.
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollbook.episodes.agents import AGENTS
@@ -44,7 +44,7 @@ def as_plain_data(
         "attempt": manifest["attempt"],
         "attempt_started": attempts(manifest)[-1]["started"],
         "position": position,
-        "counters": asdict(counters) | {"sources": list(map(asdict, counters.sources))},
+        "counters": counters.to_json(),
         "trackers": trackers,
         "paused": paused,
     }

@@ -69,7 +69,7 @@ class Slots:
         if old and continues:
             self._continue(old.tracker, tracker)
         elif old:
-            old.tracker.reset()
+            old.tracker.close()
             drain()
             self._former_reset_only += old.tracker.books().reset_only
         if old and old.reward() == "shaped":  # Its episodes are still in the run.

@@ -1,6 +1,6 @@
 """The tables' schemas, and the way between NumPy columns and Arrow."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -95,8 +95,15 @@ def stacked(table: str, parts: Sequence[pa.Table]) -> pa.Table:
     return joined(widest_schema(table, (part.schema for part in parts)), parts)
 
 
-def with_columns(part: pa.Table, **columns: Any) -> pa.Table:
+def with_columns(part: pa.Table, /, **columns: Any) -> pa.Table:
     return pa.table(dict(zip(part.column_names, part.columns, strict=True)) | columns)
+
+
+def without_values(table: str, part: pa.Table, columns: Collection[str]) -> pa.Table:
+    """With nulls in those of the user's columns."""
+    names = set(columns) & set(part.column_names) - set(SCHEMAS[table].names)
+    nulls = {name: pa.nulls(len(part), part[name].type) for name in names}
+    return with_columns(part, **nulls) if nulls else part
 
 
 def is_superseded(excluded: pa.Table) -> Array:

@@ -1,7 +1,10 @@
 """Keeping a run's sinks in line with its rows, across attempts and ranks."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from rollbook.episodes.table import Unseen
 from rollbook.runs.following import Follower
 from rollbook.runs.journal import read_chunks
 from rollbook.runs.manifest import journals, seats
@@ -20,7 +23,7 @@ class Views:
     def __init__(self, seat: Seat, sinks: list[Sink], tensorboard: bool):
         manifest, state = seat.manifest, seat.past.state
         self.own = Fanout()  # Those that take this process's commits as they are.
-        self._seat, self._sinks = seat, sinks
+        self._seat, self._sinks, self._tensorboard = seat, sinks, tensorboard
         self._follower: Follower | None = None
         self._about = About(
             seat.folder.path,
@@ -48,18 +51,31 @@ class Views:
         if self._follower:
             self._follower.close(wait=bool(self._sinks))
 
-    def rebuild(self, manifest: dict[str, Any]) -> None:
-        """Write the files of a run of ranks again, now that every row and step is final."""
-        if self._seat.world_size == 1:
+    def rebuild(self, manifest: dict[str, Any], unseen: Mapping[str, Unseen] | None = None) -> None:
+        """Write the files again, now that every row and step is final.
+
+        A run of ranks always needs it. A lone writer's needs it only if a column's key came
+        late, and is then given the columns that are still `unseen`.
+        """
+        if self._seat.world_size == 1 and unseen is None:
             return
         files: list[Sink] = [each for each in map(bare, self._sinks) if isinstance(each, FileSink)]
-        outputs = Fanout([*files, *[TensorBoardSink()] * seats(manifest)[0]["tensorboard"]])
+        outputs = Fanout(
+            [
+                *files,
+                *[TensorBoardSink()] * seats(manifest)[0].get("tensorboard", self._tensorboard),
+            ]
+        )
         if not outputs.recalling:
             return
         paths = journals(self._seat.folder, manifest)
-        merge = Merge({rank: read_chunks(path) for rank, path in paths.items()})
         outputs.open(self._about)
         replay = Replay(len(paths))
-        for chunk in merge:
-            outputs.write(replay.update(chunk, last=merge.ended))
+        if unseen is not None and len(paths) == 1:
+            for chunk in read_chunks(paths[0]):
+                final = replace(chunk.state, unseen_columns=unseen)
+                outputs.write(replay.update(chunk._replace(state=final)))
+        else:
+            for chunk in (merge := Merge({rank: read_chunks(p) for rank, p in paths.items()})):
+                outputs.write(replay.update(chunk, last=merge.ended))
         outputs.close()

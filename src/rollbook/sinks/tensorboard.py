@@ -43,7 +43,7 @@ class TensorBoardSink(FileSink):
         self._last_steps: dict[str, int] = {}
         # A running server reads a file of a known name only from where it left off.
         self._file = (folder / f"events.out.tfevents.{unix_time():.6f}.rollbook").open("wb")
-        self._named_shaped = False
+        self._named_shaped, self._last_episode = False, -1
         self._write([opening_event(started)])
 
     def write(self, update: Update) -> None:
@@ -62,7 +62,12 @@ class TensorBoardSink(FileSink):
     def _episode_events(self, episodes: Episodes) -> list[bytes]:
         if not len(episodes):
             return []
-        steps, times = episodes.steps, self._started + episodes["time"]
+        # A lower step would wipe the points after it, so an episode that shows late moves on.
+        order = np.arange(1, len(episodes) + 1)
+        steps = (
+            np.maximum.accumulate(np.maximum(episodes.steps - order, self._last_episode)) + order
+        )
+        self._last_episode, times = int(steps[-1]), self._started + episodes["time"]
         scores = np.column_stack([episodes.returns, episodes.lengths])
         events = scalar_events((RETURN_TAG, LENGTH_TAG), steps, times, scores)
         if len(bare := np.isnan(scores[:, 1]).nonzero()[0]):  # An imported log may lack lengths.

@@ -100,10 +100,10 @@ class Attempt:
         stack.enter_context(run)
         columns = keyed_by_name(env_config.columns)
         tracker = run.tracker(
-            envs.num_envs, columns=columns, reward=envs.reward, continues=bool(last)
+            envs.num_envs, columns=columns, reward=lambda: envs.reward, continues=bool(last)
         )
         collector = Collector(player, tracker, play_rng)
-        collector.note_start(begun.partial, begun.cut)
+        collector.cut(begun.cut)
         saver = Saver(run.folder, settings.checkpoint_every, at.step, last and last.name)
         parts = learner, begun.state, collector, evaluator, run, learn_rng, self.callback
         loop = Loop(name, settings, *parts, stop_request, saver, at)

@@ -18,7 +18,6 @@ TRAINING_STREAM = 1
 
 class Beginning(NamedTuple):
     state: Any
-    partial: Array | None
     cut: Array | None = None  # Envs whose open episodes could not be brought back.
     offline: Scalars | None = None
 
@@ -41,8 +40,8 @@ class Opening:
         if isinstance(learner, Pretraining):
             play = setup.rehearsal(envs, self.settings, self.play_rng)
             state, offline = learner.pretrain(state, play, self.learn_rng)
-        partial = self.player.reset(learner.policy(state), self.seed, seed_each_episode=False)
-        return Beginning(state, partial, offline=offline)
+        self.player.reset(learner.policy(state), self.seed, seed_each_episode=False)
+        return Beginning(state, offline=offline)
 
     def restored(self, like: Any, last: Resumption) -> Beginning:
         data, step = last.snapshot.data, last.checkpoint.about["step"]
@@ -56,5 +55,5 @@ class Opening:
         # Envs that must begin anew do not repeat the run's first episodes.
         seed = first_seed(self.seed, step) if step else self.seed
         actor = self.learner.policy(state)
-        cut, partial = self.player.restore(actor, data["collector"]["player"], seed)
-        return Beginning(state, partial, cut if step else None)
+        cut = self.player.restore(actor, data["collector"]["player"], seed)
+        return Beginning(state, cut if step else None)

@@ -39,12 +39,11 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         self._pool.share_code()  # A user's network may have been imported since.
         return self
 
-    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> Array | None:
+    def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> None:
         self._seed, self._each_episode, actor = seed, seed_each_episode, _on_host(actor)
-        partial = self._gather(lambda handle, envs, _: [self._reset(handle, envs, actor, seed)])
-        return self._mask(partial)
+        self._gather(lambda handle, envs, _: [self._reset(handle, envs, actor, seed)])
 
-    def play(self, actor: Actor, noise: Any, ends_left: Array | None, samples: bool) -> Trace:
+    def play(self, actor: Actor, noise: Any, wanted: Array | None, samples: bool) -> Trace:
         actor, restarted = _on_host(actor), np.zeros(self.num_envs, bool)
         self._blocks += 1
         # An evaluation's episodes begin again as they were. Training never repeats its starts.
@@ -53,10 +52,12 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         def call(handle: Any, envs: slice, new: bool) -> list[Any]:
             restarted[envs] |= new
             first = [self._reset(handle, envs, actor, seed)] if new else []
-            left = None if ends_left is None else ends_left[envs]
+            left = None if wanted is None else wanted[envs]
             return [*first, handle.play.remote(self._key, actor, noise[:, envs], left, samples)]
 
-        traces: list[Trace] = self._gather(call)
+        traces, rewards, approximate = zip(*self._gather(call), strict=True)
+        self.reward = "shaped" if "shaped" in rewards else self.reward
+        self.approximate_timeouts |= any(approximate)
         memory = tree_map(lambda *each: np.concatenate(each), *(trace.memory for trace in traces))
         moves = tree_map(_side_by_side, *(trace[:4] for trace in traces))
         lost = restarted if restarted.any() else None
@@ -72,7 +73,7 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         slices, self._opened_on = self._gather(call), before
         return {"slices": slices}
 
-    def restore(self, actor: Actor, saved: Any, seed: int) -> tuple[Array, Array | None]:
+    def restore(self, actor: Actor, saved: Any, seed: int) -> Array:
         self._seed, actor, slices = seed, _on_host(actor), (saved or {}).get("slices", ())
         if len(slices) != len(self._slices):
             return super().restore(actor, None, seed)
@@ -81,8 +82,7 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
             own = slices[self._slices.index(envs)]
             return [handle.restore.remote(self._key, actor, own, seed, envs.start)]
 
-        cut, partial = zip(*self._gather(call), strict=True)
-        return np.concatenate(cut), self._mask(partial)
+        return np.concatenate(self._gather(call))
 
     def close(self) -> None:
         with suppress(RollbookError):
@@ -102,14 +102,6 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
             return [*opening, *call(handle, envs, new)]
 
         return self._pool.gather(range(len(self._slices)), with_envs)
-
-    def _mask(self, parts: Any) -> Array | None:
-        if all(part is None for part in parts):
-            return None
-        mask = np.zeros(self.num_envs, bool)
-        for envs, part in zip(self._slices, parts, strict=True):
-            mask[envs] = False if part is None else part
-        return mask
 
 
 def _side_by_side(*blocks: Array) -> Array:

@@ -45,16 +45,18 @@ class Worker:
             refuse_normalisers(envs.originals[:1])
         return envs.observation_space, envs.action_space, envs.reward
 
-    def reset(self, key: int, actor: Any, seed: int, first: int, each_episode: bool) -> Any:
+    def reset(self, key: int, actor: Any, seed: int, first: int, each_episode: bool) -> None:
         """`first` is this slice's place in the whole batch."""
         self._players[key] = self._players.get(key) or player_for(self._envs[key], actor)
         # A compiled env's later episodes count on from its seed, into the next slice's.
         apart = first and not each_episode and isinstance(self._envs[key], CompiledEnvs)
         seed = first_seed(seed, first) if apart else seed + first
-        return self._players[key].reset(actor, seed, seed_each_episode=each_episode)
+        self._players[key].reset(actor, seed, seed_each_episode=each_episode)
 
     def play(self, key: int, *arguments: Any) -> Any:
-        return tree_map(to_host, self._players[key].play(*arguments))
+        """The trace, and what playing has shown of the envs."""
+        trace, envs = self._players[key].play(*arguments), self._envs[key]
+        return tree_map(to_host, trace), envs.reward, envs.approximate_timeouts
 
     def saved(self, key: int) -> Any:
         return self._players[key].saved()

@@ -7,14 +7,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs import wrappers as layers
 from rollbook.envs.adapters.atari_signal import AtariSignal
 from rollbook.envs.adapters.gymnasium import declared_autoreset
-from rollbook.envs.adapters.pools import Pool, PoolDriver
-from rollbook.envs.batching import rows_where
+from rollbook.envs.adapters.pools import Pool, PoolEnvs
 from rollbook.envs.config import EnvConfig, checked_call
-from rollbook.envs.vector import Counts
-from rollbook.episodes.columns import StepView
+from rollbook.envs.infos import VectorStep
+from rollbook.envs.vector import Counts, Restart
+from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
 
@@ -26,7 +25,7 @@ def frame_skip(config: EnvConfig) -> int:
     return config.repeat(config.env_kwargs.get("frameskip"), FRAME_SKIP)
 
 
-def by_name(name: str, config: EnvConfig, num_envs: int) -> PoolDriver:
+def by_name(name: str, config: EnvConfig, num_envs: int) -> PoolEnvs:
     """The standard preprocessing: 84 by 84, grey, 4 frames skipped and 4 stacked, no-op starts."""
     make = require("ale_py.vector_env", "atari").AtariVectorEnv
     if name not in gymnasium.registry:
@@ -39,36 +38,33 @@ def by_name(name: str, config: EnvConfig, num_envs: int) -> PoolDriver:
         keywords[FRAME_LIMIT] = config.max_episode_steps * skip
     signal = AtariSignal.take(keywords, "reward_clipping", "episodic_life", "life_loss_info")
     env = checked_call(make, **keywords, num_envs=num_envs, reward_clipping=False)
-    return PoolDriver(AleVector(env, env, raw=True), config.columns, owned=True, signal=signal)
+    return PoolEnvs(AleVector(env, env, raw=True), config.columns, owned=True, signal=signal)
 
 
 class AleVector(Pool):
     """The env tells neither its options nor its raw reward, so both are read from its behaviour."""
 
-    marks_idle = True
-
-    def __init__(self, env: Any, base: Any, *, raw: bool = False):
-        super().__init__(env, base)
-        self.batch_size = base.batch_size
-        self.autoreset = declared_autoreset(env)
-        options = base.spec.kwargs if base.spec else {}
+    def __init__(self, env: Any, core: Any, *, raw: bool = False):
+        super().__init__(env, core, core.num_envs)
+        self.batch_size = core.batch_size
+        self.autoreset = declared_autoreset(core)
+        options = core.spec.kwargs if core.spec else {}
         # Clipping is the env's default, so it is assumed until a larger reward disproves it.
         self.clips = not raw and options.get("reward_clipping", True)
         self.restarts_at_deaths = bool(options.get("episodic_life"))
-        self._wrapped = any(map(layers.shapes, layers.wrapper_names(env)))
         self._plain = raw or (bool(options) and not options.get("life_loss_info"))
         self._frames = np.zeros(self.num_envs, np.int64)
         self._lives = np.zeros(self.num_envs, np.int64)
         self._awaits_reset = np.zeros(self.num_envs, bool)
         self._lost_life = np.zeros(self.num_envs, bool)
-        self._judge()
+        self.must_play_whole_games = False
 
-    def _judge(self) -> None:
-        shaped = self.clips or self.restarts_at_deaths or self._wrapped
-        self.reward = "shaped" if shaped else "raw"
+    @property
+    def reward(self) -> Reward:
+        return "shaped" if self.clips or self.restarts_at_deaths else "raw"
 
-    def counts(self, result: Any) -> Counts:
-        _, rewards, terminated, truncated, info = result
+    def counts(self, step: VectorStep) -> Counts:
+        _, rewards, terminated, truncated, info = step
         ids, frames, lives = info["env_id"], info["episode_frame_number"], info["lives"]
         rewound, idle, restarted = frames <= self._frames[ids], self._awaits_reset[ids], None
         over = (terminated | truncated) & ~idle
@@ -78,24 +74,25 @@ class AleVector(Pool):
             if (surprise := self._lost_life[ids] & rewound).any():
                 # `episodic_life=True` starts a new game at the first death.
                 self.restarts_at_deaths = self._plain = True
-                restarted, idle = np.isin(np.arange(self.num_envs), ids[surprise]), idle | surprise
+                if self.must_play_whole_games:  # The game ended a row ago, which only now shows.
+                    raise InputError(
+                        "this env starts a new game at the first death, so it has no whole games; "
+                        "make it with episodic_life=False, or give Rollbook its name"
+                    )
+                restarted = Restart(np.isin(np.arange(self.num_envs), ids[surprise]))
+                idle = idle | surprise
             lost = over & ~truncated & (lives > 0) & (lives < self._lives[ids]) & (not self._plain)
             self._lost_life[ids] = lost
             over &= ~lost
         self._awaits_reset[ids] = over & (self.autoreset == "next_step")
         self._frames[ids], self._lives[ids] = frames, lives
         self.clips = self.clips and not (np.abs(rewards) > 1).any()
-        self._judge()
-        return Counts(rewards, terminated & over, over, self.env_ids(info), idle, restarted)
+        return Counts(rewards, terminated & over, over, self.env_ids(info), idle, None, restarted)
 
-    def view(self, result: Any, actions: Any) -> StepView:
-        obs, rewards, terminated, truncated, info = result
-        if "final_obs" in info:
-            ended = terminated | truncated
-            obs = rows_where(ended, info["final_obs"], obs)
-        return StepView(obs, actions, rewards, terminated, truncated, info)
+    def prepare_to_play(self) -> None:
+        self.must_play_whole_games = True
 
-    def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
+    def after_reset(self, mask: Array | None, result: Any) -> Restart:
         mask = np.ones(self.num_envs, bool) if mask is None else mask
         # In an async pool, the rows that this reset did not return come with later steps.
         self._awaits_reset[mask], self._lost_life[mask] = result is not None, False
@@ -106,7 +103,7 @@ class AleVector(Pool):
             self._awaits_reset[ids] = False
             self._frames[ids] = info["episode_frame_number"][rows]
             self._lives[ids] = info["lives"][rows]
-        return mask, None
+        return Restart(mask)
 
     def send(self, actions: Any, ids: Array) -> None:
         raise InputError("Rollbook plays ale-py's vector env only in sync; leave out batch_size")

@@ -5,20 +5,20 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
 
 from rollbook.envs import infos
-from rollbook.envs import wrappers as layers
 from rollbook.envs.adapters.atari_signal import AtariSignal
 from rollbook.envs.adapters.envpool_repeat import RepeatingPool
-from rollbook.envs.adapters.pools import Pool, PoolDriver
+from rollbook.envs.adapters.pools import Pool, PoolEnvs
 from rollbook.envs.config import EnvConfig
+from rollbook.envs.infos import VectorStep
 from rollbook.envs.protocol import Envs
-from rollbook.envs.scoring import BatchScorer
-from rollbook.envs.vector import Counts
+from rollbook.envs.vector import Counts, Restart
+from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, require, unknown
 
@@ -82,10 +82,10 @@ def by_name(name: str, config: EnvConfig, num_envs: int) -> Envs:
     return NamedPool(make(0), config.columns, owned=True, signal=signal, remake=make)
 
 
-class NamedPool(PoolDriver):
+class NamedPool(PoolEnvs):
     def seeded_once(self) -> Envs:
         pool: Any = self.adapter
-        if not pool.compiles or isinstance(pool.base, RepeatingPool):
+        if not pool.compiles or isinstance(pool.core, RepeatingPool):
             return self
         from rollbook.envs.adapters.envpool_xla import XlaPool
 
@@ -94,49 +94,47 @@ class NamedPool(PoolDriver):
 
 class EnvPool(Pool):
     autoreset = "next_step"
-    counts_in_results = True
 
-    def __init__(self, env: Any, base: Any):
-        super().__init__(env, base)
-        config = base.config
+    def __init__(self, env: Any, core: Any):
+        config = core.config
+        super().__init__(env, core, config["num_envs"])
         self.batch_size = config["batch_size"] or self.num_envs
-        self._atari = "episodic_life" in config
+        self.has_own_score = "episodic_life" in config  # Only Atari has a raw channel.
         self._splits_lives = bool(config.get("episodic_life"))
         self._limit: int = config["max_episode_steps"]
-        self._fresh = True
-        self._done = np.zeros(self.num_envs, bool)
-        own = layers.Layers.of(layers.wrapper_names(env))
-        in_sync = self.batch_size == self.num_envs
-        may_use_record = in_sync and not self._atari
-        self._scorer = BatchScorer.of([own] * self.num_envs) if may_use_record else None
-        self.marks_idle = self._splits_lives or not in_sync or self._scorer is not None
-        self.reward = own.reward if self._scorer else "shaped" if own.distorted else "seen"
-        if self._atari or env is base:
-            self.reward = "raw"
+        self.marks_idle = self._splits_lives or self.batch_size != self.num_envs
+        self._done, self._in_game = np.zeros((2, self.num_envs), bool)
+        # The envs whose next row must show by its counter whether their episode is whole.
+        self._unchecked: Array | None = np.ones(self.num_envs, bool)
+
+    @property
+    def reward(self) -> Reward:
+        return "raw"
 
     @property
     def compiles(self) -> bool:
         """The XLA interface needs Linux, and JAX's x64 mode for any 64-bit array (as in MuJoCo)."""
-        arrays = {**self.base.spec.state_array_spec, **self.base.spec.action_array_spec}
+        arrays = {**self.core.spec.state_array_spec, **self.core.spec.action_array_spec}
         narrow = all(np.dtype(array.dtype).itemsize <= 4 for array in arrays.values())
         return narrow and self.batch_size == self.num_envs and sys.platform == "linux"
 
-    def counts(self, result: Any) -> Counts:
-        _, score, terminated, truncated, info = result
-        idle: Any = None
-        if self.marks_idle or self._fresh:
+    def counts(self, step: VectorStep) -> Counts:
+        _, score, terminated, truncated, info = step
+        ids, elapsed = info["env_id"], info["elapsed_step"]
+        idle = partial = None
+        if self.marks_idle or self._unchecked is not None:
             # A pool that was never reset, or that had just ended an episode, opens with reset rows.
-            idle, self._fresh = info["elapsed_step"] == 0, False
+            idle = elapsed == 0
+        if self._unchecked is not None:
+            partial, self._unchecked[ids] = self._unchecked[ids] & (elapsed > 1), False
+            self._unchecked = self._unchecked if self._unchecked.any() else None
         if self._splits_lives:
             # After a lost life comes a dummy row, with `elapsed_step` as it was.
-            idle |= self._done[info["env_id"]]
-            self._done[info["env_id"]] = terminated | truncated
+            idle, self._done[ids] = idle | self._done[ids], terminated | truncated
             terminated = terminated & (info["terminated"] != 0)
-        if self._scorer:
-            done, ending = terminated | truncated, partial(infos.ending, info)
-            score, _ = self._scorer.read(score * ~idle, done, truncated, ending, None)
-        score = info["reward"] if self._atari else score
-        return Counts(score, terminated, truncated, self.env_ids(info), idle)
+            self._in_game[ids] = (elapsed > 0) & ~(terminated | truncated)
+        score = info["reward"] if self.has_own_score else score
+        return Counts(score, terminated, truncated, self.env_ids(info), idle, partial)
 
     def reset_mask(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Array | None:
         ids = arguments[0] if arguments else keywords.get("env_id")
@@ -144,18 +142,27 @@ class EnvPool(Pool):
             return super().reset_mask(arguments, keywords)
         return np.isin(np.arange(self.num_envs), ids)
 
-    def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
-        restarted = np.ones(self.num_envs, bool) if mask is None else mask.copy()
-        self._done &= ~restarted
-        if self._splits_lives and result is not None:
-            # There, a reset goes on with the game unless it is over.
-            restarted[result[1]["env_id"]] = result[1]["elapsed_step"] == 0
-        # A vector recorder wipes every env's total at any reset.
-        return restarted, ~restarted if self._scorer else None
+    def after_reset(self, mask: Array | None, result: Any) -> Restart:
+        began = np.ones(self.num_envs, bool) if mask is None else mask.copy()
+        self._done &= ~began
+        if self._splits_lives:  # There, a reset goes on with the game unless it is over.
+            if info := infos.reset_values(result)[1]:
+                began[info["env_id"]] = info["elapsed_step"] == 0
+            else:
+                began &= ~self._in_game
+                self._check(began)
+                return Restart(began)
+        if self._unchecked is not None:
+            self._unchecked &= ~began
+        return Restart(began)
 
-    def begun_before(self, result: Any) -> Array:
-        info = result[-1]
-        return np.isin(np.arange(self.num_envs), info["env_id"][info["elapsed_step"] > 1])
+    def mid_episode(self) -> Array:
+        """The pool's counters come only with its rows, so each env's next row tells."""
+        self._check(np.ones(self.num_envs, bool))
+        return np.zeros(self.num_envs, bool)
+
+    def _check(self, envs: Array) -> None:
+        self._unchecked = envs.copy() if self._unchecked is None else self._unchecked | envs
 
     def time_limit(self) -> int | None:
         return self._limit

@@ -26,7 +26,7 @@ class XlaPool(CompiledEnvs):
         signal: AtariSignal | None,
     ):
         self.num_envs, self.reward = first.num_envs, first.reward
-        self.observation_space, self.action_space = first.observation_space, first.action_space
+        self.observation_space, self.action_space = first.spaces()
         self._pool, self._make, self._columns, self._signal = first.env, make, columns, signal
         self._handle = None
 

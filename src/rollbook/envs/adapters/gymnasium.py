@@ -1,125 +1,248 @@
-"""Gymnasium's vector envs, from 0.29 on."""
+"""Vector envs in Gymnasium's or Stable-Baselines3's manner, and any others that step like them."""
 
-from collections.abc import Mapping
-from functools import partial
+import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rollbook.envs import infos
-from rollbook.envs import wrappers as layers
-from rollbook.envs.batching import with_final_rows
-from rollbook.envs.driver import VectorDriver
-from rollbook.envs.scoring import BatchScorer
-from rollbook.envs.vector import Counts, VectorEnvAdapter
-from rollbook.episodes.columns import Column, StepView
+from rollbook.envs.infos import VectorStep
+from rollbook.envs.subenvs import SubEnvProbes, SubEnvs
+from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter, any_of, if_any
+from rollbook.envs.vector_wrappers import differ
+from rollbook.envs.wrappers import (
+    WrapperStack,
+    author,
+    elapsed_steps,
+    is_instance,
+    is_recorder,
+    mask_method,
+    walk,
+)
 from rollbook.episodes.devices import to_host
+from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
+from rollbook.errors import InputError
 
 VERSION = tuple(int(part) for part in gymnasium.__version__.split(".")[:2])
+DEAD = "an env was stepped after its end with no reset; those steps are excluded as partial"
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
+# Libraries whose vector envs all reset within the step, and do not say so.
+_SAME_STEP = ("stable_baselines3", "supersuit", "gymnax", "brax", "gym", "procgen")
 
 
-def normalised_mode(mode: Any) -> str | None:
+def normalised_mode(mode: object) -> str | None:
     return _MODES.get(str(getattr(mode, "value", mode)).lower().replace("_", ""))
 
 
-def declared_autoreset(env: Any) -> str:
-    # The attribute comes first: before 1.4, envs of one class share the metadata dict.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    return normalised_mode(mode) or ("same_step" if VERSION < (1, 0) else "next_step")
+def declared_autoreset(core: Any) -> str | None:
+    """The attribute comes first: before 1.4, envs of one class share the metadata dict."""
+    metadata = getattr(core, "metadata", None) or {}
+    if metadata is getattr(gymnasium.vector.VectorEnv, "metadata", None):
+        metadata = {}  # ale-py writes its own mode into the base class's dict.
+    return normalised_mode(getattr(core, "autoreset_mode", None) or metadata.get("autoreset_mode"))
+
+
+def known_autoreset(core: Any) -> str | None:
+    """The mode of a library's own class, whose code has been read."""
+    if is_instance(core, "stable_baselines3", "VecEnv"):
+        return "same_step"
+    packages = {
+        author(core, each)[0] for each in ("step", "step_wait") if hasattr(type(core), each)
+    }
+    if packages == {"gymnasium"}:
+        return declared_autoreset(core) or ("same_step" if VERSION < (1, 0) else "next_step")
+    return "same_step" if packages - {"gymnasium"} <= set(_SAME_STEP) else None
 
 
 class GymVector(VectorEnvAdapter):
-    def __init__(self, env: Any):
-        super().__init__(env)
-        self._base = base = env.unwrapped
-        self.num_envs = base.num_envs
-        self.observation_space = _outermost(env, "single_observation_space")
-        self.action_space = _outermost(env, "single_action_space")
-        self.autoreset = declared_autoreset(env)
-        outer = layers.wrapper_names(env)
-        if self.autoreset == "disabled" or (
-            self.autoreset == "same_step" and (1, 1) <= VERSION < (1, 4)
-        ):
-            # There, the vector recorder loses steps.
-            outer = [name for name in outer if not layers.is_recorder(name)]
-        self.each = [layers.Layers.of(outer + names) for names in self.inner_names()]
-        self.reward = layers.weakest(self.each)
-        self._vector_record = self.each[0].uses_record and any(map(layers.is_recorder, outer))
-        self.each *= self.num_envs // len(self.each)
-        self._scorer = BatchScorer.of(self.each)
-        self.marks_idle = self._scorer is not None
-        self._done = np.zeros(self.num_envs, bool)
-        self._between_lives = np.zeros(self.num_envs, bool)
+    def __init__(self, env: Any, core: Any, autoreset: str | None):
+        super().__init__(env, core)
+        self.num_envs = core.num_envs
+        self._trusted = autoreset is not None  # Otherwise the steps are checked against it.
+        self.autoreset = autoreset or declared_autoreset(core)
+        self.sub_envs = SubEnvs.of(core)
+        self.stacks = self.sub_envs.call(WrapperStack.of) if self.sub_envs else []
+        self.has_own_score = any(stack.recorded for stack in self.stacks)
+        steps = {author(core, each)[0] for each in ("step", "step_wait")}
+        self._known_code = steps <= {"gymnasium", "gym", "stable_baselines3", ""}
+        self._probes: SubEnvProbes | None = None
+        if self.sub_envs and (not self._known_code or self._resets_twice() or not self._neutral()):
+            self._probes = SubEnvProbes(self.sub_envs, self.num_envs)
+        # With no way to look inside, a recorder's entries are the only sign of shaping.
+        opaque = not (self.sub_envs or _is_native(core) or any(map(is_recorder, walk(env))))
+        self._totals = np.full(self.num_envs, np.nan) if opaque else None
+        simple = self._trusted and not self._probes and not opaque
+        self.marks_idle = not simple or self.autoreset == "disabled"
+        self._ended = np.zeros(self.num_envs, bool)  # And not reset since.
+        self._undecided = self._ended
+        self._surely_over: Array | None = None
+        self._shaped = self._stepped = self._played_here = self._stepped_dead = False
 
-    def inner_names(self) -> list[list[str]]:
-        if layers.is_gymnasium(self._base, "SyncVectorEnv"):
-            return [layers.wrapper_names(env) for env in self._base.envs]
-        if layers.is_gymnasium(self._base, "AsyncVectorEnv"):
-            return layers.names_in(self._base.call("__str__"))
-        return [[]]
+    def assume(self, autoreset: str) -> None:
+        """Take this mode from here on, whatever the env declares."""
+        self.autoreset, self._trusted = autoreset, True
 
-    def counts(self, result: Any) -> Counts:
-        _, rewards, terminated, truncated, info = result
-        if self._scorer is None:
-            return Counts(rewards, terminated, truncated)
-        rewards, terminated, truncated = map(to_host, (rewards, terminated, truncated))
-        idle = self._done if self.autoreset == "next_step" else np.zeros(self.num_envs, bool)
-        self._done = done = (terminated | truncated) & ~idle
-        played = np.where(idle, 0, rewards)
-        lives = info.get("lives") if isinstance(info, Mapping) else None
-        ending = partial(infos.ending, info)
-        score, over = self._scorer.read(played, done, truncated, ending, lives)
-        self._between_lives = done & ~over
-        return Counts(score, terminated & over, over, idle=idle if idle.any() else None)
+    def _neutral(self) -> bool:
+        return all(stack.neutral for stack in self.stacks)
 
-    def view(self, result: Any, actions: Any) -> StepView:
-        obs, rewards, terminated, truncated, info = result
-        if VERSION < (1, 0) and isinstance(info, Mapping):
-            info = infos.with_inner_dicts_batched(info)
-        if self.autoreset == "same_step" and np.any(ended := np.logical_or(terminated, truncated)):
-            envs = ended.nonzero()[0].tolist()
-            finals = [infos.final_obs(info, env) for env in envs]
-            obs = with_final_rows(obs, self.observation_space, envs, finals)
-            info = infos.with_finals(info, ended)
-        return StepView(obs, actions, rewards, terminated, truncated, info)
+    def _resets_twice(self) -> bool:
+        """Without shared memory, a reset leaves a worker's pending autoreset in place."""
+        unshared = not getattr(self.core, "shared_memory", True) or VERSION == (1, 0)
+        return self.autoreset == "next_step" and unshared
 
-    def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
-        # Gymnasium's native envs, and all before 1.1, ignore the mask and reset everything.
-        own = type(self._base).__module__.startswith("gymnasium.")
-        if mask is None or (own and not hasattr(self._base, "autoreset_mode")):
+    @property
+    def reward(self) -> Reward:
+        probes = self._probes
+        if self._shaped or (probes and probes.shaped):
+            return "shaped"
+        return "record" if probes and probes.uses_recorder else "seen"
+
+    def counts(self, step: VectorStep) -> Counts:
+        if not self.marks_idle:
+            return Counts(*step[1:4])
+        step = infos.on_host(step)
+        return self._from_probes(step, self._probes) if self._probes else self._from_mode(step)
+
+    def _from_probes(self, step: VectorStep, probes: SubEnvProbes) -> Counts:
+        seen, waiting = probes.take(), self._ended
+        if not self._stepped and not any_of(seen.stepped | seen.reset):
+            probes.close()  # Its `envs` are not what it steps.
+            self._probes, self.has_own_score = None, False
+            return self._from_mode(step)
+        self._stepped, self._surely_over = True, seen.surely_over
+        done, score = (step.terminated | step.truncated) & seen.stepped, seen.score
+        if not self._known_code and not self.has_own_score:
+            self._shaped = self._shaped or differ(step.rewards, score, seen.stepped)
+            score = step.rewards
+        over, partial, before = done & ~seen.goes_on, seen.partial, None
+        if any_of(waiting):
+            if any_of(late := seen.finished & waiting & self._undecided):
+                before = Restart(np.zeros_like(late), late, score * ~seen.stepped)
+            if any_of(dead := waiting & seen.stepped & ~seen.reset & ~self._undecided):
+                partial = partial | self._dead(dead)
+        self._undecided = done & seen.goes_on
+        self._ended = done & ~seen.reset & (self.autoreset != "same_step")
+        idle = if_any(~seen.stepped)
+        return Counts(score, step.terminated & over, over, None, idle, if_any(partial), before)
+
+    def _from_mode(self, step: VectorStep) -> Counts:
+        _, rewards, terminated, truncated, info = step
+        done, idle, partial = terminated | truncated, None, None
+        if any_of(waiting := self._ended):
+            if not self._trusted:
+                self._check_mode(rewards[waiting], done[waiting])
+            if self.autoreset == "next_step":
+                idle, done = waiting, done & ~waiting
+            elif self.autoreset != "same_step":
+                partial = self._dead(waiting) if self.autoreset else waiting
+        if self.autoreset is None and any_of(done) and infos.has_final_obs(info, done):
+            self.autoreset = "same_step"
+        self._ended = done & (self.autoreset != "same_step")
+        if self._totals is not None and not self._shaped:
+            self._check_records(
+                self._totals, rewards if idle is None else rewards * ~idle, done, info
+            )
+        return Counts(rewards, terminated & done, done, None, idle, partial)
+
+    def _check_mode(self, rewards: Array, done: Array) -> None:
+        """Judge the rows that follow an ending: one that only resets its env pays nothing."""
+        if self.autoreset == "next_step" and (rewards.any() or done.any()):
+            raise self.unknown_mode(
+                "declares next-step autoreset, but its reset-only rows are played"
+            )
+        if self.autoreset is None and not self._played_here:
+            if done.any() or not rewards.any():
+                raise self.unknown_mode("declares no autoreset mode, and its steps do not show one")
+            self.autoreset = "same_step"
+
+    def unknown_mode(self, problem: str) -> InputError:
+        return InputError(
+            f"{type(self.core).__name__} {problem}, so it is not known where its episodes begin; "
+            "pass run.track(envs, autoreset=...) 'same_step', 'next_step' or 'disabled', or set "
+            "the env's own metadata['autoreset_mode']"
+        )
+
+    def _dead(self, envs: Array) -> Array:
+        self._stepped_dead = True
+        if not self._played_here:
+            warnings.warn(DEAD, stacklevel=1)
+        return envs
+
+    def check_playable(self) -> None:
+        if self._stepped_dead if self._probes else any_of(self._ended):
+            raise self.unknown_mode("declares no autoreset mode, and its steps do not show one")
+
+    def _check_records(self, totals: Array, rewards: Array, done: Array, info: Any) -> None:
+        totals += rewards
+        for env in done.nonzero()[0].tolist():
+            if (recorded := infos.recorded_return(info, env)) is not None:
+                # Recorders round to six decimals, or sum in float32.
+                self._shaped |= abs(recorded - totals[env]) > 1e-3 * max(1, abs(recorded))
+            totals[env] = 0
+
+    def after_reset(self, mask: Array | None, result: Any) -> Restart:
+        if mask is None or self._ignores_masks():
             mask = np.ones(self.num_envs, bool)
-        restarted = mask & ~self._between_lives
-        self._done, self._between_lives = self._done & ~mask, self._between_lives & ~mask
-        if self._scorer is None:
-            return restarted, None
-        # A vector recorder wipes every env's total at any reset.
-        return restarted, self._scorer.restart(restarted) | (~mask & self._vector_record)
+        restart = Restart(mask)
+        if self._probes and any_of((seen := self._probes.take()).reset):
+            mask, late = seen.reset, seen.finished & self._ended
+            restart = Restart(mask & ~seen.goes_on, late if any_of(late) else None, seen.score)
+        self._ended = self._ended & ~mask
+        if self._totals is not None:
+            self._totals[mask] = 0
+        return restart
+
+    def _ignores_masks(self) -> bool:
+        """Gymnasium's native envs do, and all before 1.1, and other libraries'."""
+        package = author(self.core, "reset")[0]
+        takes_masks = VERSION >= (1, 1) and self.sub_envs is not None
+        return package in _SAME_STEP or (package == "gymnasium" and not takes_masks)
+
+    def awaits_reset(self, done: Array) -> Array:
+        return done & self._ended if self.marks_idle else super().awaits_reset(done)
 
     def mid_episode(self) -> Array:
-        if all(each.has_limit for each in self.each):
-            return np.array(self._base.call("get_wrapper_attr", "_elapsed_steps"), bool)
-        steps = getattr(self._base, "steps", None)
+        if self._probes:
+            self._probes.take()  # Whatever they have seen is in no row.
+        if self._totals is not None:
+            self._totals.fill(np.nan)
+        self._ended = np.zeros_like(self._ended)
+        if self.sub_envs:
+            return np.array([steps != 0 for steps in self.sub_envs.call(elapsed_steps)])
+        steps = getattr(self.core, "steps", None) if _is_native(self.core) else None
         known = steps is not None and np.shape(steps) == (self.num_envs,)
         return to_host(steps) != 0 if known else np.ones(self.num_envs, bool)
 
+    def surely_over(self) -> Array | None:
+        return None if self._surely_over is None else self._surely_over & self._ended
+
     def time_limit(self) -> int | None:
-        if layers.is_gymnasium(self._base, "SyncVectorEnv"):
-            return layers.time_limit(self._base.envs[0])
-        if all(each.has_limit for each in self.each):
-            return int(self._base.call("get_wrapper_attr", "_max_episode_steps")[0])
-        return getattr(self._base, "max_episode_steps", None)
+        if self.stacks:
+            return min(self.stacks[0].limits, default=None)
+        return getattr(self.core, "max_episode_steps", None)
 
-    def driver(self, columns: Mapping[str, Column], *, owned: bool) -> VectorDriver:
-        return VectorDriver(self, columns, owned=owned)
+    def action_masks(self) -> Any:
+        if not (self.sub_envs and self.stacks[0].masks_actions):
+            return None
+        return self.sub_envs.call(_action_mask)
+
+    def prepare_to_play(self) -> None:
+        super().prepare_to_play()
+        self._played_here = True
+        if self._probes and self.autoreset != "same_step":
+            self._probes.reset_at_once()
+
+    def close(self) -> None:
+        if self._probes:
+            self._probes.close()
 
 
-def _outermost(env: Any, name: str) -> Any:
-    """An attribute that 0.29's plain wrappers would forward only with a warning."""
-    return next(
-        getattr(layer, name)
-        for layer in layers.walk(env)
-        if name in vars(layer) or hasattr(layer.__class__, name)
-    )
+def _action_mask(env: Any) -> Any:
+    method = mask_method(env)
+    return method and method()
+
+
+def _is_native(core: Any) -> bool:
+    return all(author(core, each)[0] in ("gymnasium", "") for each in ("step", "step_wait"))

@@ -30,8 +30,9 @@ def five_values(result: Any) -> Any:
 
 def final_values(result: Any) -> Any:
     """The ending step's own observation and info, which 0.29's `AutoResetWrapper` sets aside."""
-    if "final_info" in (info := result[4]):
-        return info["final_observation"], *result[1:4], info["final_info"]
+    if (info := result[4]) and "final_info" in info:
+        obs = info.get("final_observation", info.get("final_obs", result[0]))
+        return obs, *result[1:4], info["final_info"]
     return result
 
 

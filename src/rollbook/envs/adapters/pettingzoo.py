@@ -5,56 +5,72 @@ from typing import Any
 
 import numpy as np
 
+from rollbook.envs.columns import read_single
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.protocol import Envs
 from rollbook.envs.proxy import Tracked
-from rollbook.envs.wrappers import class_names
+from rollbook.envs.wrappers import is_instance
 from rollbook.episodes.agents import AGENTS, AgentTotals
-from rollbook.episodes.columns import AGENT_TOTALS, ColumnSpecs, StepView
+from rollbook.episodes.columns import AGENT_TOTALS, Column, StepView, keyed_by_name
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 
 
 def check_parallel(env: Any) -> None:
-    if "ParallelEnv" not in class_names(env):
+    if not is_instance(env, "pettingzoo", "ParallelEnv"):
         raise InputError("PettingZoo's turn-based envs are not supported; use parallel_env()")
 
 
-def team_columns(env: Any, columns: ColumnSpecs | None) -> dict[str, Any]:
+def team_columns(env: Any, columns: Mapping[str, Column]) -> dict[str, Column]:
     check_parallel(env)
-    return {**(columns or {}), AGENTS: AGENT_TOTALS}
+    return {**keyed_by_name(columns), AGENTS: AGENT_TOTALS}
 
 
 class TrackedTeam(Tracked):
-    __slots__ = ("_playing", "_totals")
+    __slots__ = ("_playing", "_reset_info", "_totals")
 
-    def __init__(self, env: Any, tracker: Tracker):
-        super().__init__(env, tracker)
+    def __init__(self, env: Any, tracker: Tracker, columns: Mapping[str, Column]):
+        super().__init__(env, tracker, columns, Hooks())
+        self._reset_info: object = None
         self._playing = False
         self._totals = AgentTotals()
 
     def reset(self, *args: Any, **options: Any) -> Any:
-        result = self._inner.reset(*args, **options)
-        self._tracker.reset()
+        if self._calls.missed:
+            self._cut_episodes()
+        result = self._calls.make(self._inner.reset, args, options)
+        self._tracker.reset(by_loop=True)
+        self._reset_info = result[1] if isinstance(result, tuple) else None
         self._playing, self._totals = True, AgentTotals()
         return result
 
     def step(self, actions: Mapping[Any, Any]) -> Any:
+        if self._calls.closed:
+            self._warn_unseen()
+            return self._inner.step(actions)
+        if self._calls.missed:
+            self._cut_episodes()
         if not self._playing:
             self._tracker.mark_partial()
         acted = list(self._inner.agents)
         try:
-            result = obs, rewards, terminated, truncated, infos = self._inner.step(actions)
+            result = self._calls.make(self._inner.step, (actions,), {})
         except BaseException:
             self._tracker.mark_partial()  # The step may have happened, unseen.
             raise
+        obs, rewards, terminated, truncated, infos = result
         team = self._totals.add(rewards, acted)
         # A leaver is in the dicts one last time, so only `agents` says when the episode is over.
         over = not self._inner.agents
-        totals = np.full(1, None)
+        view = StepView(obs, actions, rewards, terminated, truncated, infos)
+        values = read_single(self._columns, view, self._reset_info)
+        # The totals so far go with every step, since the loop may end the episode at any.
+        values[AGENTS] = np.full(1, None)
+        values[AGENTS][0] = self._totals
+        self._tracker.step(team, over and any(terminated.values()), over, values)
+        self._calls.counted, self._reset_info = True, None
         if over:
-            totals[0], self._totals = self._totals, AgentTotals()
-        view = StepView(obs, actions, rewards, terminated, truncated, {**infos, AGENTS: totals})
-        self._tracker.step(team, over and any(terminated.values()), over, view)
+            self._totals = AgentTotals()
         self._playing = not over
         return result
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rollbook.envs import infos
 from rollbook.envs.adapters.atari_signal import AtariSignal
-from rollbook.envs.driver import VectorDriver
 from rollbook.envs.protocol import Start, Step
 from rollbook.envs.vector import VectorEnvAdapter
+from rollbook.envs.vector_envs import VectorEnvs
 from rollbook.episodes.columns import Column
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
@@ -18,31 +19,21 @@ from rollbook.trees import tree_map
 class Pool(VectorEnvAdapter):
     batch_size: int
 
-    def __init__(self, env: Any, base: Any):
-        super().__init__(env)
-        self.base = base
-        self.num_envs = base.num_envs
-        self.observation_space = env.single_observation_space
-        self.action_space = env.single_action_space
-        self._in_order = np.arange(self.num_envs, dtype=np.int32).tobytes()
+    def __init__(self, env: Any, core: Any, num_envs: int):
+        super().__init__(env, core)
+        self.num_envs = num_envs
+        self._in_order = np.arange(num_envs, dtype=np.int32).tobytes()
 
-    def env_ids(self, info: Mapping[str, Any]) -> Array | None:
-        """None for a full batch in order."""
-        ids: Array = info["env_id"]
-        return None if ids.tobytes() == self._in_order else ids
-
-    def driver(self, columns: Mapping[str, Column], *, owned: bool) -> VectorDriver:
-        return PoolDriver(self, columns, owned=owned)
-
-    def reset_env(self, seed: int) -> Any:
-        return self.env.reset(seed=seed)
+    def env_ids(self, info: Any) -> Array | None:
+        ids: Array | None = info.get("env_id") if isinstance(info, Mapping) else None
+        return None if ids is None or ids.tobytes() == self._in_order else ids
 
     def send(self, actions: Any, ids: Array) -> None:
         self.env.send(actions)
 
 
-class PoolDriver(VectorDriver):
-    """Drives an async pool in lockstep: every env's row is gathered before any env acts again."""
+class PoolEnvs(VectorEnvs):
+    """Plays an async pool in lockstep: every env's row is gathered before any env acts again."""
 
     adapter: Pool
 
@@ -68,8 +59,7 @@ class PoolDriver(VectorDriver):
     def reset(self, seed: int, *, seed_each_episode: bool = False) -> Start:
         if self._remake and (seed_each_episode or self._info is None):
             self.env.close()
-            self.adapter = self._remake(seed)
-            self.env = self.adapter.env
+            self._use(self._remake(seed))
         return super().reset(seed)
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
@@ -77,7 +67,13 @@ class PoolDriver(VectorDriver):
         return self._signal.apply(step, before["lives"], self._info, np) if self._signal else step
 
     def _reset_env(self, seed: int) -> Any:
-        return self._gathered(self.adapter.reset_env(seed))
+        result = self.adapter.reset_env(seed)
+        if infos.reset_values(result)[1]:
+            return self._gathered(result)
+        if self.adapter.batch_size != self.num_envs:  # Gym's old reset does not name its rows.
+            raise InputError("an async pool in Gym's old manner can be tracked, but not played")
+        self._batches = [np.arange(self.num_envs)]
+        return result
 
     def _step_env(self, actions: Any) -> Any:
         if len(self._batches) == 1:

@@ -13,11 +13,13 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rollbook.envs import wrappers as layers
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.infos import VectorStep
 from rollbook.envs.protocol import HostEnvs, Start, Step
-from rollbook.envs.vector import Counts, VectorEnvAdapter
+from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.devices import is_torch, to_host
+from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.trees import tree_map
@@ -25,22 +27,49 @@ from rollbook.trees import tree_map
 COUNTER = "episode_length_buf"
 
 
+def is_simulator(layer: object) -> bool:
+    return is_torch(getattr(layer, "__dict__", {}).get(COUNTER))
+
+
 class Simulator(VectorEnvAdapter):
     autoreset = "same_step"
-    starts_at_random = True
+    on_device = sees_through_wrappers = True
 
-    def __init__(self, env: Any, base: Any):
-        super().__init__(env)
-        self.base = base
-        self.num_envs = base.num_envs
-        self.reward = "shaped" if any(map(layers.shapes, layers.wrapper_names(env))) else "seen"
+    def __init__(self, env: Any, core: Any):
+        super().__init__(env, core)
+        self.base = core
+        self.num_envs = core.num_envs
+        self._ages: Any = None
+        self._hooks = Hooks()
+        self._hooks.add(core, "step", self._core_steps)
 
-    def counts(self, result: Any) -> Counts:
-        _, rewards, terminated, truncated, _ = _five_values(result)
-        return Counts(rewards, terminated, truncated)
+    @property
+    def reward(self) -> Reward:
+        return "seen"
 
-    def view(self, result: Any, actions: Any) -> StepView:
-        obs, rewards, terminated, truncated, extras = _five_values(result)
+    def _core_steps(self, step: Any, /, *args: Any, **options: Any) -> Any:
+        counter = getattr(self.core, COUNTER)
+        self._ages = counter * 0 if self._ages is None else self._ages
+        self._partial = counter != self._ages
+        return step(*args, **options)
+
+    def unpack(self, result: Any) -> VectorStep:
+        return VectorStep(*_five_values(result)) if is_torch(result[1]) else super().unpack(result)
+
+    def counts(self, step: VectorStep) -> Counts:
+        done = (
+            self._ages.new_tensor(step.terminated | step.truncated)
+            if not is_torch(step.terminated)
+            else step.terminated | step.truncated
+        )
+        self._ages = (self._ages + 1) * (done == 0)
+        return Counts(step.rewards, step.terminated, step.truncated, partial=self._partial)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def view(self, step: VectorStep, actions: Any) -> StepView:
+        obs, rewards, terminated, truncated, extras = step
         if "final_obs" in extras:
             obs = _ending_with(terminated.bool() | truncated.bool(), extras["final_obs"], obs)
         return StepView(obs, actions, rewards, terminated, truncated, extras)
@@ -49,18 +78,19 @@ class Simulator(VectorEnvAdapter):
         ids = keywords.get("env_ids")
         return None if ids is None else np.isin(np.arange(self.num_envs), to_host(ids))
 
-    def after_reset(self, mask: Array | None, result: Any) -> tuple[Array | None, Array | None]:
-        return mask, None
+    def after_reset(self, mask: Array | None, result: Any) -> Restart:
+        mask = np.ones(self.num_envs, bool) if mask is None else mask
+        if self._ages is not None:
+            self._ages = self._ages * self._ages.new_tensor(~mask)
+        return Restart(mask)
 
     def mid_episode(self) -> Array:
-        return to_host(getattr(self.base, COUNTER)).astype(bool)
+        self._ages = None
+        return np.zeros(self.num_envs, bool)
 
     def time_limit(self) -> int | None:
         limit = getattr(self.base, "max_episode_length", None)
         return None if limit is None else int(to_host(limit).max())
-
-    def driver(self, columns: Mapping[str, Column], *, owned: bool) -> HostEnvs:
-        return SimulatorDriver(self, columns, owned=owned)
 
 
 def _five_values(result: Any) -> Any:
@@ -73,7 +103,7 @@ def _five_values(result: Any) -> Any:
     return obs, rewards, dones & ~timed_out.bool(), dones & timed_out.bool(), extras
 
 
-class SimulatorDriver(HostEnvs):
+class SimulatorEnvs(HostEnvs):
     """Policies are given the simulator's tensors, on its device."""
 
     on_device = True
@@ -108,22 +138,27 @@ class SimulatorDriver(HostEnvs):
             obs = self.env.get_observations() if has_getter else result[0]
         self._obs = _cloned(obs)
         starts = self._torch.ones(self.num_envs, dtype=self._torch.bool, device=self._device)
-        return Start(self._obs, partial=self._adapter.mid_episode(), starts=starts)
+        self._adapter.after_reset(None, None)
+        return Start(self._obs, starts=starts)
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         actions = self._torch.as_tensor(actions, device=self._device)
         with self._torch.inference_mode(self._inference):
             result = self.env.step(actions)
-        view = self._adapter.view(result, actions)
+        step = self._adapter.unpack(result)
+        view, partial = self._adapter.view(step, actions), self._adapter.counts(step).partial
         done = view.terminated.bool() | view.truncated.bool()
         # With no final observation, the last one seen stands in for it, as in rsl_rl.
         next_obs = view.obs if "final_obs" in view.info else _ending_with(done, self._obs, view.obs)
         self._obs = _cloned(result[0])
         values = {name: self._read(name, column, view) for name, column in self._columns.items()}
         flags = view.terminated.bool().clone(), view.truncated.bool().clone()
-        return Step(self._obs, next_obs, view.rewards.clone(), *flags, columns=values)
+        return Step(
+            self._obs, next_obs, view.rewards.clone(), *flags, columns=values, partial=partial
+        )
 
     def close(self) -> None:
+        self._adapter.close()
         if self._owned and hasattr(self.env, "close"):
             self.env.close()
 

@@ -1,0 +1,206 @@
+"""Reaching the single envs inside a vector env, in this process or in its workers."""
+
+import copy
+import mmap
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.scoring import ScoreProbe
+from rollbook.envs.wrappers import is_from_gym, is_instance, walk
+from rollbook.episodes.table import Array
+from rollbook.errors import InputError
+
+Result = TypeVar("Result")
+_TASK = "rollbook_task"
+
+
+class SubEnvs:
+    def __init__(self, vector_env: Any):
+        self._env = vector_env
+        self._sb3_workers = is_instance(vector_env, "stable_baselines3", "SubprocVecEnv")
+        self.remote = self._sb3_workers or is_from_gym(vector_env, "AsyncVectorEnv")
+
+    @classmethod
+    def of(cls, vector_env: Any) -> "SubEnvs | None":
+        """None if the vector env is not made of single envs that can be reached."""
+        found, envs = cls(vector_env), getattr(vector_env, "__dict__", {}).get("envs", ())
+        if found.remote:
+            return None if getattr(vector_env, "closed", False) else found
+        listed = isinstance(envs, list | tuple) and len(envs) == getattr(vector_env, "num_envs", -1)
+        return found if listed and all(is_from_gym(env, "Env") for env in envs) else None
+
+    def call(self, function: Callable[[Any], Result]) -> list[Result]:
+        """The function's result for each env. It must be one that can be pickled."""
+        return self.call_each([function] * self._env.num_envs)
+
+    def call_first(self, function: Callable[[Any], Result]) -> Result:
+        others: list[Any] = [bool] * (self._env.num_envs - 1)
+        return self.call_each([function, *others])[0]
+
+    def call_each(self, functions: list[Callable[[Any], Result]]) -> list[Result]:
+        env, tasks = self._env, list(map(_Task, functions))
+        if not self.remote:
+            return [function(each) for function, each in zip(functions, env.envs, strict=True)]
+        if self._sb3_workers:
+            for index, task in enumerate(tasks):
+                env.set_attr(_TASK, task, index)
+            results = env.env_method(_TASK)
+        else:
+            env.set_attr(_TASK, tasks)
+            results = env.call(_TASK)
+        for result in results:
+            if isinstance(result, InputError):
+                raise result
+        return list(results)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """A function to run in a worker. Workers only set and call attributes of their env."""
+
+    function: Callable[[Any], Any]
+
+    def __call__(self) -> object:
+        # The worker's loop is the caller, and its env is the one that this was just set on.
+        for env in list(sys._getframe(1).f_locals.values()):
+            for layer in walk(env):
+                if getattr(layer, "__dict__", {}).get(_TASK) is self:
+                    del vars(layer)[_TASK]
+                    try:
+                        return self.function(env)
+                    except InputError as error:  # Raised here, it would end the worker.
+                        return error
+        return InputError("the vector env's own worker function hides its env")
+
+
+class Reports(NamedTuple):
+    """What each env's probe has seen since it was last asked."""
+
+    score: Array
+    stepped: Array
+    reset: Array
+    partial: Array
+    goes_on: Array
+    surely_over: Array
+    finished: Array  # An ending that was in doubt has proved final.
+
+
+_STEPPED, _RESET, _PARTIAL, _GOES_ON, _SURELY_OVER, _FINISHED = _FLAGS = range(6)
+_SHAPED, _EAGER, _CLOSED = _SWITCHES = range(3)
+
+
+class _Board:
+    """Memory that the probes write and the vector env's process reads, in turn."""
+
+    def __init__(self, memory: bytearray | mmap.mmap, count: int):
+        view, self.count = memoryview(memory), count
+        self.scores = view[: 8 * count].cast("d")
+        self.flags, self.switches = view[8 * count : -len(_SWITCHES)], view[-len(_SWITCHES) :]
+
+    @staticmethod
+    def size(count: int) -> int:
+        return count * (8 + len(_FLAGS)) + len(_SWITCHES)
+
+    @classmethod
+    def in_file(cls, path: Path, count: int) -> "_Board":
+        with path.open("r+b") as file:
+            return cls(mmap.mmap(file.fileno(), 0), count)
+
+
+class SubEnvProbes:
+    """A `ScoreProbe` in each sub-env. Shared memory spares every step a message to the workers."""
+
+    def __init__(self, sub_envs: SubEnvs, count: int):
+        self._hooks = Hooks()
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            if sub_envs.remote:
+                (path := Path(folder, "board")).write_bytes(bytes(_Board.size(count)))
+                board, attach = _Board.in_file(path, count), partial(_attach_in_worker, path, count)
+            else:
+                board = _Board(bytearray(_Board.size(count)), count)
+                attach = partial(_attach, self._hooks, board)
+            labels = sub_envs.call_each([partial(attach, index) for index in range(count)])
+        self.uses_recorder = "record" in labels
+        self._switches = board.switches
+        self._scores = np.asarray(board.scores)
+        self._flags = np.frombuffer(board.flags, bool).reshape(-1, count)
+
+    @property
+    def shaped(self) -> bool:
+        return bool(self._switches[_SHAPED])
+
+    def take(self) -> Reports:
+        reports = Reports(self._scores.copy(), *self._flags.copy())
+        self._scores.fill(0)
+        self._flags.fill(False)
+        return reports
+
+    def reset_at_once(self) -> None:
+        """Have an ending that is in doubt tried out in its own step, and not in the next."""
+        self._switches[_EAGER] = True
+
+    def close(self) -> None:
+        self._switches[_CLOSED] = True  # Those in workers then remove themselves.
+        self._hooks.close()
+
+
+def _attach_in_worker(path: Path, count: int, index: int, env: Any) -> str:
+    return _attach(Hooks(), _Board.in_file(path, count), index, env)
+
+
+def _attach(hooks: Hooks, board: _Board, index: int, env: Any) -> str:
+    reporter = _Reporter(env, hooks, board, index)
+    hooks.add(env, "step", reporter.step)
+    hooks.add(env, "reset", reporter.reset)
+    return reporter.probe.reward
+
+
+class _Reporter:
+    def __init__(self, env: Any, hooks: Hooks, board: _Board, index: int):
+        self.probe = ScoreProbe(env, hooks)
+        self._env, self._hooks, self._index = env, hooks, index
+        self._scores, self._switches = board.scores, board.switches
+        self._flags = board.flags[index :: board.count]
+        self._early_reset: object = None
+
+    def step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        result, probe, flags = step(*args, **options), self.probe, self._flags
+        self._early_reset = None
+        if self._switches[_CLOSED]:
+            self._hooks.close()
+            return result
+        self._scores[self._index] += probe.score
+        flags[_STEPPED] = not probe.idle
+        if probe.shaped or probe.partial or probe.goes_on or probe.in_doubt or probe.restarted:
+            self._report_shaping()
+            flags[_PARTIAL], flags[_RESET] = probe.partial, probe.restarted
+            flags[_GOES_ON], flags[_SURELY_OVER] = probe.goes_on, probe.surely_over
+            if probe.in_doubt and self._switches[_EAGER]:
+                result = copy.deepcopy(result[0]), *result[1:]  # The reset may reuse it.
+                self._early_reset = self._env.reset()
+                flags[_RESET] = False
+        return result
+
+    def reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        probe, flags = self.probe, self._flags
+        result, self._early_reset = self._early_reset, None
+        if result is None or args or options.get("seed") is not None or options.get("options"):
+            result = reset(*args, **options)
+            if probe.late_score is not None:
+                self._scores[self._index] += probe.late_score
+                flags[_FINISHED] = True
+        self._report_shaping()
+        flags[_RESET], flags[_GOES_ON] = True, probe.goes_on
+        return result
+
+    def _report_shaping(self) -> None:
+        if self.probe.shaped:  # Only ever set, since all workers write this one byte.
+            self._switches[_SHAPED] = True

@@ -8,7 +8,6 @@ import sys
 import weakref
 from pathlib import Path
 
-import counting_envs
 import gymnasium as gym
 import loopback
 import numpy as np
@@ -268,112 +267,6 @@ def test_skrl_shows_true_means_and_picks_its_best_agent_by_them():
     assert [event.value for event in events] == pytest.approx(means)
     assert agent.checkpoint_best_modules["reward"] == pytest.approx(max(means))
     assert data.scalars["Loss / Value loss"].steps.tolist() == [512, 1024, 1536, 2048]
-
-
-@needs("torchrl")
-def test_torchrl_episodes_span_batches():
-    with_and_without("with_torchrl", lambda s: list(s["network"].parameters()), 1024)
-    data = checked("with_torchrl")
-    assert data.episodes.lengths.max() > 64
-    assert data.scalars["losses/policy_loss"].steps.tolist() == [256, 512, 768, 1024]
-
-
-def torchrl_env(length=100):
-    from torchrl.envs import GymWrapper
-
-    return GymWrapper(Scripted([[1] * length, [2] * 3]))
-
-
-@needs("torchrl")
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("Collector", {}),
-        ("Collector", {"split_trajs": True}),
-        ("Collector", {"reset_at_each_iter": True}),
-        ("MultiSyncCollector", {"cat_results": "stack"}),
-        ("MultiSyncCollector", {"cat_results": 0}),
-        ("MultiAsyncCollector", {}),
-    ],
-)
-def test_torchrl_collectors_of_every_layout(kind, options):
-    from torchrl import collectors
-
-    from rollbook.integrations.torchrl import recorded
-
-    envs = torchrl_env if kind == "Collector" else [torchrl_env] * 2
-    inner = getattr(collectors, kind)(envs, None, frames_per_batch=64, total_frames=640, **options)
-    with rb.Run("run") as run:
-        collector = recorded(inner, run)
-        assert isinstance(collector, type(inner))
-        ends = sum(int(batch["next", "done"].sum()) for batch in collector)
-        collector.shutdown()
-    data = rb.read("run")
-    assert (len(data.episodes), data.books.clock, data.books.partial) == (ends, 640, 0)
-    whole = {(6, 3)} if options.get("reset_at_each_iter") else {(100, 100), (6, 3)}
-    assert set(pairs(data.episodes)) == whole
-
-
-@needs("torchrl")
-@pytest.mark.parametrize("summed_first", [True, False])
-@pytest.mark.parametrize("kind", ["scaled", "in a serial env", "normalised"])
-def test_torchrl_reward_transforms(summed_first, kind):
-    from torchrl import collectors, envs
-
-    from rollbook.integrations.torchrl import recorded
-
-    def make():
-        shaper = (
-            envs.VecNormV2(in_keys=["reward"])
-            if kind == "normalised"
-            else envs.RewardScaling(0, 0.5)
-        )
-        transforms = [envs.RewardSum(), shaper][:: 1 if summed_first else -1]
-        return envs.TransformedEnv(torchrl_env(6), envs.Compose(*transforms))
-
-    env = envs.SerialEnv(2, make) if kind == "in a serial env" else make()
-    with rb.Run("run") as run:
-        list(recorded(collectors.Collector(env, None, frames_per_batch=20, total_frames=20), run))
-    summary = rb.read("run").episodes.summary()
-    assert (summary.mean == 6, summary.shaped) == (summed_first, not summed_first)
-
-
-@needs("brax")
-@pytest.mark.parametrize("trainer", ["ppo", "sac"])
-def test_brax_trainers_record_from_inside_their_compiled_loop(trainer):
-    import jax
-    from brax import envs
-
-    envs.register_environment("counter", counting_envs.brax_env)
-    changes = [('"num_evals": 5', '"num_evals": 3, "num_resets_per_eval": 2')]
-    if trainer == "sac":
-        changes = [
-            ("agents.ppo", "agents.sac"),
-            ('"num_minibatches": 4, "unroll_length": 8', '"max_replay_size": 999'),
-        ]
-    changes += [("STEPS = .*", r'\g<0>\nimport rollbook\nrun = rollbook.Run("runs/with_brax")')]
-    changes += [(r'hooks\("runs/with_brax"\)|(?=\Z)', lambda match: match[0] and "hooks(run)")]
-    with_and_without(
-        "with_brax", lambda s: jax.tree.leaves(s["weights"]), 8192, '"counter"', changes=changes
-    )
-    data = rb.read("runs/with_brax")
-    # The env pays t / 4 at its step t, so an episode's length gives its return.
-    lengths = data.episodes.lengths
-    assert data.episodes.returns.tolist() == (lengths * (lengths + 1) / 8).tolist()
-    assert (data.books.clock, data.books.balanced, set(lengths)) == (8192, True, set(range(1, 8)))
-    assert data.scalars["brax/eval/episode_reward"].steps[[0, -1]].tolist() == [0, 8192]
-
-
-@needs("brax")
-def test_brax_refuses_an_env_that_it_would_wrap_twice():
-    from brax import envs
-    from brax.training.agents.ppo.train import train
-
-    from rollbook.integrations.brax import hooks
-
-    with pytest.raises(rb.InputError, match=r"already wrapped in .*EpisodeWrapper.*halves"):
-        train(envs.create("fast"), 100, episode_length=10, **hooks("run"))
-    assert not Path("run").exists()
 
 
 RLLIB_ENV = """

@@ -1,0 +1,77 @@
+"""TorchRL's collectors, beside the env's own count."""
+
+import pytest
+from test_trainers import checked, with_and_without
+from toys import Scripted, needs, pairs
+
+import rollbook as rb
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@needs("torchrl")
+def test_torchrl_episodes_span_batches():
+    with_and_without("with_torchrl", lambda s: list(s["network"].parameters()), 1024)
+    data = checked("with_torchrl")
+    assert data.episodes.lengths.max() > 64
+    assert data.scalars["losses/policy_loss"].steps.tolist() == [256, 512, 768, 1024]
+
+
+def torchrl_env(length=100):
+    from torchrl.envs import GymWrapper
+
+    return GymWrapper(Scripted([[1] * length, [2] * 3]))
+
+
+@needs("torchrl")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Collector", {}),
+        ("Collector", {"split_trajs": True}),
+        ("Collector", {"reset_at_each_iter": True}),
+        ("MultiSyncCollector", {"cat_results": "stack"}),
+        ("MultiSyncCollector", {"cat_results": 0}),
+        ("MultiAsyncCollector", {}),
+    ],
+)
+def test_torchrl_collectors_of_every_layout(kind, options):
+    from torchrl import collectors
+
+    from rollbook.integrations.torchrl import recorded
+
+    envs = torchrl_env if kind == "Collector" else [torchrl_env] * 2
+    inner = getattr(collectors, kind)(envs, None, frames_per_batch=64, total_frames=640, **options)
+    with rb.Run("run") as run:
+        collector = recorded(inner, run)
+        assert isinstance(collector, type(inner))
+        ends = sum(int(batch["next", "done"].sum()) for batch in collector)
+        collector.shutdown()
+    data = rb.read("run")
+    assert (len(data.episodes), data.books.clock, data.books.partial) == (ends, 640, 0)
+    whole = {(6, 3)} if options.get("reset_at_each_iter") else {(100, 100), (6, 3)}
+    assert set(pairs(data.episodes)) == whole
+
+
+@needs("torchrl")
+@pytest.mark.parametrize("summed_first", [True, False])
+@pytest.mark.parametrize("kind", ["scaled", "in a serial env", "normalised"])
+def test_torchrl_reward_transforms(summed_first, kind):
+    from torchrl import collectors, envs
+
+    from rollbook.integrations.torchrl import recorded
+
+    def make():
+        shaper = (
+            envs.VecNormV2(in_keys=["reward"])
+            if kind == "normalised"
+            else envs.RewardScaling(0, 0.5)
+        )
+        transforms = [envs.RewardSum(), shaper][:: 1 if summed_first else -1]
+        return envs.TransformedEnv(torchrl_env(6), envs.Compose(*transforms))
+
+    env = envs.SerialEnv(2, make) if kind == "in a serial env" else make()
+    with rb.Run("run") as run:
+        list(recorded(collectors.Collector(env, None, frames_per_batch=20, total_frames=20), run))
+    summary = rb.read("run").episodes.summary()
+    assert (summary.mean == 6, summary.shaped) == (summed_first, not summed_first)

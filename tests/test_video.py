@@ -14,8 +14,11 @@ from gymnasium import spaces
 from toys import MODES, Scripted, needs, vector, zeros
 
 import rollbook as rb
+from rollbook.envs.protocol import first_seed
+from rollbook.filming.choosing import headless
 
 av = pytest.importorskip("av")
+pytestmark = pytest.mark.filterwarnings("error::DeprecationWarning:rollbook.filming.encoding")
 SHADE = 20
 
 
@@ -261,6 +264,37 @@ def test_each_library(env, policy, size, fps, with_last):
     assert (frames.shape, seconds) == ((count, *size, 3), count / fps)
     assert np.abs(frames[-1].astype(int) - frames[0]).max() > 50  # Something moves.
     assert np.ptp(frames[0].astype(int), axis=2).max() > 10  # It is in colour.
+
+
+def own_first_frame(name):
+    with headless(), gym.make(name, render_mode="rgb_array") as env:
+        env.reset(seed=first_seed(0))
+        return env.render().astype(int)
+
+
+@needs("highway_env")
+@pytest.mark.parametrize("driver", [None, "dummy"])
+def test_highway_env_shows_its_road(driver, monkeypatch):
+    name = "highway_env:highway-fast-v0"
+    monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
+    own = own_first_frame(name)
+    if driver:
+        monkeypatch.setenv("SDL_VIDEODRIVER", driver)
+    rb.record_video(firing, name, "v.mp4", max_episode_steps=2)
+    assert own.mean() > 50
+    assert np.abs(decoded("v.mp4")[0][0] - own).mean() < 3
+    assert os.environ.get("SDL_VIDEODRIVER") == driver
+
+
+@needs("gymnasium_robotics")
+@pytest.mark.parametrize("by_function", [False, True])
+def test_a_maze_is_drawn_by_the_env_that_it_holds(by_function):
+    name = "gymnasium_robotics:PointMaze_UMaze-v3"
+    env = (lambda: gym.make(name, max_episode_steps=2)) if by_function else name
+    rb.record_video(lambda obs: np.ones((1, 2), np.float32), env, "v.mp4", max_episode_steps=2)
+    own = own_first_frame(name)
+    assert own.std() > 20
+    assert np.abs(decoded("v.mp4")[0][0] - own).mean() < 3
 
 
 @needs("envpool")

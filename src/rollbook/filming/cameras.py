@@ -63,7 +63,8 @@ class Rendered(Camera):
         self.fps /= layers.action_repeat(envs[0]) or repeat or 1
         # A function that makes an env may give no way to ask for pictures, but the env can be told.
         able = "rgb_array" in metadata.get("render_modes", ())
-        self._told = [e for e in bases if able and getattr(e, "render_mode", "") is None]
+        parts = [part for base in bases for part in _with_inner_envs(base)]
+        self._told = [e for e in parts if able and getattr(e, "render_mode", "") is None]
         for base in self._told:
             base.render_mode = "rgb_array"
         self._renders = [_render_of(env, base) for env, base in zip(envs, bases, strict=True)]
@@ -75,6 +76,12 @@ class Rendered(Camera):
     def close(self) -> None:
         for base in self._told:
             base.render_mode = None
+
+
+def _with_inner_envs(env: object) -> list[Any]:
+    """An env may leave its drawing to another that it holds, as Gymnasium-Robotics' mazes do."""
+    held = getattr(env, "__dict__", {}).values()
+    return [env, *(each.unwrapped for each in held if isinstance(each, gymnasium.Env))]
 
 
 def _render_of(env: Any, base: Any) -> Callable[[], Any]:

@@ -1,5 +1,6 @@
 """Building an env so that it can be seen, and finding the camera that sees it."""
 
+import importlib
 import inspect
 import os
 import sys
@@ -25,16 +26,21 @@ from rollbook.references import resolve
 @contextmanager
 def headless() -> Iterator[None]:
     """Draw without a screen or a sound card, unless the user has said how to."""
+    before = dict(os.environ)
     wanted = {"SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
     if sys.platform == "linux" and not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))):
-        wanted |= {"MUJOCO_GL": "egl", "SDL_VIDEODRIVER": "dummy"}
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
+        wanted |= {"MUJOCO_GL": "egl", "SDL_VIDEODRIVER": "offscreen"}
+    changed = {name: value for name, value in wanted.items() if name not in before}
+    # Neither driver opens a window, but highway-env takes "dummy" as an order to draw nothing.
+    if before.get("SDL_VIDEODRIVER") == "dummy":
+        changed["SDL_VIDEODRIVER"] = "offscreen"
+    os.environ.update(changed)
     try:
         yield
     finally:
-        for name in added:
+        for name in changed:
             os.environ.pop(name, None)
+        os.environ.update({name: before[name] for name in changed if name in before})
 
 
 def drawing(env_config: EnvConfig) -> EnvConfig:
@@ -63,7 +69,10 @@ def _takes_render_mode(env: Any) -> bool:
 def _maker(env: Any) -> Any:
     if not is_name(env):
         return resolve(env) if isinstance(env, str) else env
-    entry = getattr(gymnasium.registry.get(env), "entry_point", None)
+    module, _, env_id = env.rpartition(":")
+    if module:  # Importing it registers the id.
+        importlib.import_module(module)
+    entry = getattr(gymnasium.registry.get(env_id), "entry_point", None)
     if not isinstance(entry, str):
         return entry
     # By name, Atari is ale-py's vector env rather than the class that is registered.

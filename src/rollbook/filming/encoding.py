@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 import av
+import av.filter
 import numpy as np
 
 from rollbook.episodes.table import Array
@@ -64,7 +65,8 @@ def _enlarged(image: Array) -> Array:
 def _encode(container: Any, stream: Any, pixels: str, frames: Iterable[av.VideoFrame]) -> None:
     for number, frame in enumerate(frames):
         if number == 0:
-            stream.width, stream.height, stream.pix_fmt = frame.width, frame.height, pixels
+            codec = stream.codec_context
+            codec.width, codec.height, codec.pix_fmt = frame.width, frame.height, pixels
         container.mux(stream.encode(frame))
     container.mux(stream.encode())
 

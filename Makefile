@@ -1,26 +1,45 @@
-# Each environment in environments/ is built into .venvs/ when a target first needs it.
+# Each environment in environments/ is built into .venvs/ when a target first needs it, at the
+# versions in environments/constraints/.
 PYTHON ?= python3
-LATEST := .venvs/latest/bin
+# pyenv hides a Python that is not selected. Without pyenv the variable has no effect.
+PYTHON310 ?= PYENV_VERSION=3.10 python3.10
+VENVS := .venvs
+CONSTRAINTS := environments/constraints
+LATEST := $(VENVS)/latest/bin
+TESTED := latest pinned base $(shell $(PYTHON310) -c 'print("cleanrl")' 2>/dev/null)
 
-.PHONY: demo test lint bench scores clean system-packages
-.PRECIOUS: .venvs/%/ready
+.PHONY: demo test lint bench scores upgrade clean system-packages
+.PRECIOUS: $(VENVS)/%/ready
 
-demo: .venvs/demo/ready
-	.venvs/demo/bin/rollbook train ppo CartPole-v1
+demo: $(VENVS)/demo/ready
+	$(VENVS)/demo/bin/rollbook train ppo CartPole-v1
 
-test: lint system-packages .venvs/pinned/ready .venvs/base/ready
-	$(LATEST)/python tests/everywhere.py .venvs/latest .venvs/pinned .venvs/base
+test: lint system-packages $(TESTED:%=$(VENVS)/%/ready)
+	$(if $(filter cleanrl,$(TESTED)),,@echo "There is no Python 3.10, so EnvPool 0.6 is not tested.")
+	$(LATEST)/python tests/everywhere.py $(TESTED:%=$(VENVS)/%)
 
-lint: .venvs/latest/ready
+lint: $(VENVS)/latest/ready
 	$(LATEST)/ruff check .
 	$(LATEST)/ruff format --check .
 	$(LATEST)/mypy
 
-bench: .venvs/latest/peers .venvs/pinned/ready
+bench: $(VENVS)/latest/peers $(VENVS)/pinned/ready
 	$(LATEST)/python -m benchmarks $(ROWS)
 
-scores: .venvs/latest/ready
+scores: $(VENVS)/latest/ready
 	$(LATEST)/python -m scores $(ROWS)
+
+# The oldest Python that we support makes the pins, since they must install on the later ones too.
+upgrade: NEW := .venvs-new
+upgrade:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11) and "Set PYTHON to Python 3.11.")'
+	rm -rf $(NEW)
+	$(MAKE) VENVS=$(NEW) CONSTRAINTS= $(NEW)/cleanrl/ready test demo
+	$(MAKE) VENVS=$(NEW) CONSTRAINTS= $(NEW)/latest/peers
+	for name in latest pinned cleanrl demo; do cp $(NEW)/$$name/ready $(CONSTRAINTS)/$$name.txt; done
+	grep -v '^numpy==' $(NEW)/base/ready > $(CONSTRAINTS)/base.txt
+	cp $(NEW)/latest/peers $(CONSTRAINTS)/peers.txt
+	rm -rf $(NEW)
 
 # EnvPool needs Qt 5 for Procgen and EGL for pixels. Ray's tests need `ip` for their namespace.
 system-packages:
@@ -30,14 +49,18 @@ system-packages:
 	fi
 
 clean:
-	rm -rf .venvs
+	rm -rf .venvs .venvs-new
 
-.venvs/%/ready: environments/%.txt pyproject.toml
-	$(PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/python -m pip install --quiet --upgrade pip
-	.venvs/$*/bin/python -m pip install --quiet --requirement $<
-	touch $@
+# Installs environments/$(1).txt, and lists the versions in the target, without labels like +cpu.
+define install
+$(@D)/bin/python -m pip install --quiet --requirement environments/$(1).txt $(CONSTRAINTS:%=--constraint %/$(1).txt)
+$(@D)/bin/python -m pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools | sed 's/+.*//' > $@
+endef
 
-.venvs/latest/peers: .venvs/latest/ready environments/peers.txt
-	$(LATEST)/python -m pip install --quiet --requirement environments/peers.txt
-	touch $@
+$(VENVS)/%/ready: environments/%.txt $(addsuffix /%.txt,$(CONSTRAINTS)) pyproject.toml
+	$(if $(filter cleanrl,$*),$(PYTHON310),$(PYTHON)) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --upgrade pip
+	$(call install,$*)
+
+$(VENVS)/latest/peers: $(VENVS)/latest/ready environments/peers.txt $(CONSTRAINTS:%=%/peers.txt)
+	$(call install,peers)

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from toys import OLD_ENVPOOL
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
@@ -18,16 +19,27 @@ SHARES = {
 
 
 def pytest_collection_modifyitems(items):
-    here = Path(sys.prefix).name
-    if not os.environ.get("ROLLBOOK_SHARED_TESTS") or here not in SHARES:
+    if not os.environ.get("ROLLBOOK_SHARED_TESTS"):
         return
-    (other,) = SHARES.keys() - {here}
+    here = Path(sys.prefix)
+    if here.name == "cleanrl":  # The tracker's tests come along, to try Python 3.10.
+        items[:] = [i for i in items if OLD_ENVPOOL in needed(i) or i.path.stem == "test_tracker"]
+        return
+    # Left out and not skipped, so that `make test` passes on a machine without Python 3.10.
+    items[:] = [item for item in items if OLD_ENVPOOL not in needed(item)]
+    if here.name not in SHARES:
+        return
+    (other,) = SHARES.keys() - {here.name}
     for item in items:
-        reasons = [mark.kwargs["reason"].split() for mark in item.iter_markers("skipif")]
-        modules = [module for first, *rest in reasons if first == "needs" for module in rest]
-        runs_there = all(any(VENVS.glob(f"{other}/lib/*/site-packages/{m}")) for m in modules)
-        if runs_there and item.path.stem.removeprefix("test_") in SHARES[other].split():
+        found = (any(here.parent.glob(f"{other}/lib/*/site-packages/{m}")) for m in needed(item))
+        if item.path.stem.removeprefix("test_") in SHARES[other].split() and all(found):
             item.add_marker(pytest.mark.skip(f"runs in {other}"))
+
+
+def needed(item):
+    """The modules that a test asks for with `needs`."""
+    reasons = [mark.kwargs["reason"].split() for mark in item.iter_markers("skipif")]
+    return [module for first, *rest in reasons if first == "needs" for module in rest]
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import time
+from importlib.metadata import version
 from typing import ClassVar
 
 import gymnasium as gym
@@ -13,9 +14,19 @@ HAS_MODES = hasattr(gym.vector, "AutoresetMode")
 MODES = ["same_step", "next_step", "disabled"] if HAS_MODES else ["same_step"]
 
 
+OLD_ENVPOOL = "envpool<1"
+
+
 def needs(*modules):
-    missing = [name for name in modules if importlib.util.find_spec(name) is None]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {' '.join(modules)}")
+    """Skips without these modules. "envpool" is EnvPool 1.x, and "envpool<1" is CleanRL's."""
+    return pytest.mark.skipif(not all(map(_has, modules)), reason=f"needs {' '.join(modules)}")
+
+
+def _has(module):
+    name = module.partition("<")[0]
+    if importlib.util.find_spec(name) is None:
+        return False
+    return name != "envpool" or version(name).startswith("0.") == (module == OLD_ENVPOOL)
 
 
 needs_modes = pytest.mark.skipif(not HAS_MODES, reason="needs Gymnasium 1.1")

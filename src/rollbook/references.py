@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from rollbook.errors import InputError, unknown
+from rollbook.reloading import files_of, forget_edited, modules_by_file, put_on_path
 
 
 def is_reference(text: str) -> bool:
@@ -87,6 +88,7 @@ def import_own(name: str) -> ModuleType:
     # As under `python -m`, modules in the working folder can be named.
     if "" not in sys.path:
         sys.path.append("")
+    forget_edited(Path.cwd(), files_of(Path.cwd(), name))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -98,12 +100,10 @@ def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         nearby = (str(each) for each in path.parent.glob("*.py"))
         raise unknown("file", str(path), nearby)
-    for module in list(sys.modules.values()):
-        if getattr(module, "__dict__", {}).get("__file__") == str(path):
-            return module
-    # As under `python file.py`, the file can import its neighbours.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    put_on_path(path.parent)  # As under `python file.py`, the file can import its neighbours.
+    forget_edited(path.parent, [path])
+    if loaded := modules_by_file().get(str(path)):
+        return loaded[0]
     name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

@@ -1,4 +1,8 @@
 import json
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +10,7 @@ from toys import needs
 
 import rollbook as rb
 from rollbook.algorithms.catalogue import Algorithm
+from rollbook.training.caching import without_false_alarms
 from rollbook.training.configure import checked_settings, configure
 
 TRAIN = ("train", "ppo", "CartPole-v1")
@@ -130,3 +135,53 @@ def test_show_gives_any_window_of_a_live_run_and_keeps_text_as_text(command):
     assert "\x1b" not in text
     for part in ("running at step 10", "fell 10", "10 finished = 10 steps"):
         assert part in text
+
+
+NOISY = """
+import atexit, ctypes, os, subprocess, sys, toys
+class Noisy(toys.Counting):
+    def __init__(self):
+        super().__init__()
+        print("from Python", file=sys.__stdout__)
+        ctypes.CDLL(None).puts(b"from C")
+        subprocess.run(["echo", "from a child"])
+        atexit.register(os.write, 1, b"at exit")
+"""
+
+
+def program(*arguments):
+    command = [sys.executable, "-m", "rollbook", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_json_is_alone_on_stdout_whatever_an_env_prints():
+    Path("noisy.py").write_text(NOISY)
+    shutil.copy(Path(__file__).with_name("toys.py"), ".")
+    done = program("doctor", "noisy.py:Noisy", "--json")
+    assert json.loads(done.stdout)["healthy"]
+    for words in ("from Python", "from C", "from a child", "at exit"):
+        assert words in done.stderr
+
+
+@needs("jax")
+def test_a_run_on_cached_programs_is_quiet(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    flags = "--steps", 256, "--eval-episodes", 0, "--no-progress", "--json"
+    program(*TRAIN, *flags)
+    assert any(Path("cache").glob("rollbook/*/*"))
+    second = program(*TRAIN, *flags)
+    assert (json.loads(second.stdout)["steps"], second.stderr) == (256, "")
+
+
+def test_only_xlas_false_alarms_are_held_back(capfd):
+    alarm = (
+        "E0104 13:52:21.443251 7405 cpu_aot_loader.cc:220] Loading XLA:CPU AOT result. Target "
+        "machine feature {} is not  supported on the host machine. Compile machine features: "
+        "[+prefer-no-gather]. This could lead to execution errors such as SIGILL.\n"
+    )
+    with without_false_alarms():
+        for feature in ("+prefer-no-gather", "+avx512f", "+prefer-no-scatter"):
+            os.write(2, alarm.format(feature).encode())
+    assert capfd.readouterr().err == alarm.format("+avx512f")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
-from rollbook.cli.output import print_json, print_rows, stdout_kept_for
+from rollbook.cli.output import print_json, print_rows
 from rollbook.cli.show import column_rows
 from rollbook.errors import InputError
 from rollbook.settings import ENV_SETTINGS, STEP_CAP
@@ -42,15 +42,14 @@ def run(arguments: argparse.Namespace) -> None:
     options = vars(env_config) | checked_settings(stored, given_settings(arguments))
     options["env_kwargs"] = {**env_config.env_kwargs, **options["env_kwargs"]}
     evaluate = _evaluation(arguments)
-    with stdout_kept_for(arguments.json):
-        episodes = evaluate(
-            checkpoint.trusted_policy(),
-            episodes=arguments.episodes,
-            num_envs=arguments.width,
-            seed=arguments.first_seed,
-            deterministic=not arguments.stochastic,
-            **options,
-        )
+    episodes = evaluate(
+        checkpoint.trusted_policy(),
+        episodes=arguments.episodes,
+        num_envs=arguments.width,
+        seed=arguments.first_seed,
+        deterministic=not arguments.stochastic,
+        **options,
+    )
     summary, step = episodes.summary(), checkpoint.about["step"]
     mode = "stochastic" if arguments.stochastic else "deterministic"
     interval = list(mean(episodes.returns)[1:]) if summary.count > 1 else None

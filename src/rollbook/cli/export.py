@@ -2,7 +2,7 @@
 
 import argparse
 
-from rollbook.cli.output import print_json, print_rows, stdout_kept_for
+from rollbook.cli.output import print_json, print_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     name = arguments.checkpoint
     checkpoint = checkpoints.load(arguments.path, name)
     out = arguments.out or default_path(arguments.path, name)
-    with stdout_kept_for(arguments.json):
-        policy = checkpoint.trusted_policy()
-        made = export(policy, out, action_mask=arguments.action_mask)
+    policy = checkpoint.trusted_policy()
+    made = export(policy, out, action_mask=arguments.action_mask)
     name, step = checkpoint.path.stem, checkpoint.about["step"]
     if arguments.json:
         print_json({**vars(made), "checkpoint": name, "step": step})

@@ -6,10 +6,12 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from rollbook import __version__
 from rollbook.cli import compare, doctor, evaluate, export, importing, resume, show, sweep, train
+from rollbook.cli.output import only_json_on_stdout
 from rollbook.errors import InputError, RollbookError, unknown
 from rollbook.text import printable
 
@@ -36,7 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         atexit.register(_spare_the_collector)
     try:
         command, parsed = parse(list(sys.argv[1:] if arguments is None else arguments))
-        return int(command.run(parsed) or 0)
+        with only_json_on_stdout(whole_process=arguments is None) if parsed.json else nullcontext():
+            return int(command.run(parsed) or 0)
     except RollbookError as error:
         print(f"rollbook: {printable(error)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

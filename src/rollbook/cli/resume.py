@@ -3,7 +3,6 @@
 import argparse
 
 from rollbook.cli.flags import add_settings, given_settings
-from rollbook.cli.output import stdout_kept_for
 from rollbook.cli.train import report
 from rollbook.settings import PER_ATTEMPT
 
@@ -17,6 +16,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.training.train import resume
 
-    with stdout_kept_for(arguments.json):
-        result = resume(arguments.path, **given_settings(arguments))
+    result = resume(arguments.path, **given_settings(arguments))
     report(result, arguments.json)

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from rollbook.cli.flags import add_settings, given_settings, literal
-from rollbook.cli.output import print_json, print_rows, stdout_kept_for
+from rollbook.cli.output import print_json, print_rows
 from rollbook.errors import InputError
 from rollbook.settings import FIELDS, setting_name
 
@@ -41,8 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             print_rows({str(number): job.path.name for number, job in enumerate(planned)})
         return 0
-    with stdout_kept_for(arguments.json):
-        outcomes = sweep(arguments.file, jobs=arguments.jobs, index=arguments.index, **keywords)
+    outcomes = sweep(arguments.file, jobs=arguments.jobs, index=arguments.index, **keywords)
     statuses = [outcome.status for outcome in outcomes]
     if arguments.json:
         print_json({"out": out, "runs": [outcome._asdict() for outcome in outcomes]})

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
-from rollbook.cli.output import print_json, print_rows, stdout_kept_for
+from rollbook.cli.output import print_json, print_rows
 from rollbook.settings import ALGORITHMS
 
 
@@ -21,10 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.training.train import train
 
-    with stdout_kept_for(arguments.json):
-        result = train(
-            arguments.algorithm, arguments.env, config=arguments.config, **given_settings(arguments)
-        )
+    result = train(
+        arguments.algorithm, arguments.env, config=arguments.config, **given_settings(arguments)
+    )
     report(result, arguments.json)
 
 

@@ -1,9 +1,12 @@
 """Brax's own PPO and SAC, recorded through the hooks."""
 
+from functools import partial
 from pathlib import Path
 
 import counting_envs
+import numpy as np
 import pytest
+from test_compiled import brax_wrapper
 from test_trainers import with_and_without
 from toys import needs
 
@@ -48,3 +51,64 @@ def test_brax_refuses_an_env_that_it_would_wrap_twice():
     with pytest.raises(rb.InputError, match=r"already wrapped in .*EpisodeWrapper.*halves"):
         train(envs.create("fast"), 100, episode_length=10, **hooks("run"))
     assert not Path("run").exists()
+
+
+def stepped(env, steps, *, wrap_env_fn, action_repeat=1, episode_length=5, **options):
+    """The run of an env that is wrapped and stepped as the trainers do it."""
+    import jax
+
+    from rollbook.integrations.brax import hooks
+
+    with rb.Run("run") as run:
+        wrap = hooks(run, wrap_env_fn, **options)["wrap_env_fn"]
+        env = wrap(env, episode_length=episode_length, action_repeat=action_repeat)
+
+        def play(keys):
+            def step(state, _):
+                return env.step(state, np.zeros((4, 1), np.float32)), None
+
+            return jax.lax.scan(step, env.reset(keys), length=steps)[0].done
+
+        keys = jax.random.split(jax.random.PRNGKey(0), 4)[None]
+        jax.block_until_ready(jax.pmap(play, "i")(keys))
+    return rb.read("run")
+
+
+@needs("brax")
+@pytest.mark.parametrize(("bonus", "label"), [(None, "raw"), (0, "seen"), (5, "shaped")])
+def test_the_hooks_take_columns_and_label_the_reward_by_what_wrappers_do(bonus, label):
+    from brax.envs.wrappers import training
+
+    def wrap(env, **options):
+        if bonus is not None:
+            env = brax_wrapper("RewardLogger", lambda state: state.reward + bonus)(env)
+        return training.wrap(env, **options)
+
+    columns = {"term": "sum", "total": rb.Column(lambda step: step.obs[:, 1], "last")}
+    data = stepped(counting_envs.brax_env(), 20, wrap_env_fn=wrap, columns=columns)
+    episodes, own = data.episodes, data.episodes["total"]
+    assert (len(episodes) > 10, data.state.sources[0].reward) == (True, label)
+    assert episodes.returns.tolist() == (own + (bonus or 0) * episodes.lengths).tolist()
+    assert episodes["term"].tolist() == (own / 2).tolist()
+
+
+@needs("brax")
+def test_a_column_cannot_be_summed_over_steps_that_brax_repeats():
+    from brax.envs.wrappers import training
+
+    options = {"wrap_env_fn": training.wrap, "action_repeat": 2, "columns": {"term": "sum"}}
+    with pytest.raises(rb.InputError, match="reducer 'last'"):
+        stepped(counting_envs.brax_env(), 1, **options)
+
+
+@needs("mujoco_playground")
+def test_playgrounds_full_reset_keeps_timeouts_truncated():
+    from mujoco_playground import registry, wrapper
+
+    env = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    wrap = partial(wrapper.wrap_for_brax_training, full_reset=True)
+    columns = {"steps_by_brax": "steps:last"}
+    data = stepped(env, 24, wrap_env_fn=wrap, episode_length=6, columns=columns)
+    assert data.episodes["end"].tolist() == ["truncated"] * 16
+    assert data.episodes.lengths.tolist() == data.episodes["steps_by_brax"].tolist() == [6] * 16
+    assert (len(data.excluded), data.state.sources[0].reward) == (0, "raw")

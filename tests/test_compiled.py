@@ -8,6 +8,8 @@ import pytest
 from toys import needs, zeros
 
 import rollbook as rb
+from rollbook.envs.config import EnvConfig
+from rollbook.envs.make import open_envs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
 TINY = {"num_envs": 10, "rollout_steps": 250, "epochs": 1, "hidden": 4, "progress": False}
@@ -136,3 +138,115 @@ def test_gymnax_wrappers_are_not_bypassed():
     flat = rb.collect(zeros, "gymnax/Catch-bsuite", 20, wrappers=[FlattenObservationWrapper])
     assert flat.obs.shape == flat.next_obs.shape == (20, 50)
     assert flat.episodes.lengths.tolist() == [9, 9]
+
+
+def brax_wrapper(name, reward_of=lambda state: state.reward, repeat=1):
+    import jax
+    from brax.envs.base import Wrapper
+
+    def step(self, state, action):
+        def once(state, _):
+            state = self.env.step(state, action)
+            return state, reward_of(state)
+
+        state, rewards = jax.lax.scan(once, state, length=repeat)
+        return state.replace(reward=rewards.sum(axis=0))
+
+    return type(name, (Wrapper,), {"step": step})
+
+
+def label_of(env, **options):
+    return open_envs(EnvConfig(env, **options), 1, 1).reward
+
+
+@needs("brax")
+@pytest.mark.parametrize(
+    ("name", "reward_of", "repeat", "total", "label"),
+    [
+        ("Bonus", lambda state: state.reward + 5, 1, 24, "shaped"),
+        ("Tiny", lambda state: state.reward + 1e-7, 1, pytest.approx(4), "shaped"),
+        ("Clip", lambda state: state.reward.clip(-99, 99), 1, 4, "shaped"),
+        ("Goal", lambda state: state.reward + (state.obs[0] > 999), 1, 4, "shaped"),
+        ("RewardLogger", lambda state: state.reward, 1, 4, "seen"),
+        ("Repeat", lambda state: state.reward, 3, 12, "seen"),
+        ("EpisodeWrapper", lambda state: state.reward * 2, 1, 8, "shaped"),
+        ("NoDomainRandomization", lambda state: state.reward, 1, 4, "seen"),
+    ],
+)
+def test_a_brax_wrapper_is_known_by_what_it_does(name, reward_of, repeat, total, label):
+    wrapper, env = brax_wrapper(name, reward_of, repeat), counting_envs.brax_env(None)
+    assert rb.evaluate(still, wrapper(env), 1, max_episode_steps=4).returns[0] == total
+    assert (label_of(wrapper(env)), label_of(env, wrappers=[wrapper])) == (label, "raw")
+    applied = rb.evaluate(still, env, 1, max_episode_steps=4, wrappers=[wrapper])
+    assert applied.returns[0] == 4 * repeat
+
+
+@needs("brax")
+@pytest.mark.parametrize("batch_size", [None, 3])
+def test_the_doctor_names_the_brax_wrapper_that_shapes(batch_size):
+    bonus = brax_wrapper("Bonus", lambda state: state.reward + 5)
+    logger = brax_wrapper("RewardLogger")
+
+    def shaping(wrap):
+        env = logger(created(lambda: wrap(counting_envs.brax_env()), batch_size=batch_size))
+        findings = rb.diagnose(env, steps=50).findings
+        return [each.problem.split()[-1] for each in findings if each.check == "shaped_reward"]
+
+    assert (shaping(bonus), shaping(logger)) == (["Bonus"], [])
+
+
+@needs("brax")
+def test_learning_about_a_wrapper_runs_none_of_its_callbacks():
+    import jax
+
+    logged = []
+    logger = brax_wrapper("Log", lambda s: jax.debug.callback(logged.append, s.reward) or s.reward)
+    assert (label_of(logger(counting_envs.brax_env())), logged) == ("seen", [])
+
+
+@needs("brax")
+def test_a_changed_copy_of_a_wrapper_that_is_replaced_is_refused():
+    from brax.envs.wrappers import training
+
+    class Mine(training.EpisodeWrapper):
+        def step(self, state, action):
+            return super().step(state, action).replace(reward=0.0)
+
+    with pytest.raises(rb.InputError, match="Mine overrides a wrapper"):
+        label_of(Mine(counting_envs.brax_env(), 10, 1))
+
+
+@needs("gymnax", "brax")  # That is gymnax 1.x.
+def test_a_gymnax_wrapper_is_known_by_what_it_does():
+    from gymnax.wrappers.purerl import GymnaxWrapper, LogWrapper
+
+    class Bonus(GymnaxWrapper):
+        def step(self, *arguments):
+            obs, state, reward, *rest = self._env.step(*arguments)
+            return obs, state, reward + 5, *rest
+
+    class RewardLogger(GymnaxWrapper):
+        pass
+
+    env = counting_envs.gymnax_env()
+    labels = [label_of(each) for each in (env, Bonus(env), RewardLogger(env), LogWrapper(env))]
+    assert labels == ["raw", "shaped", "seen", "seen"]
+    assert label_of(Bonus(env), wrappers=[RewardLogger]) == "shaped"
+    own = {"own": rb.Column(lambda step: step.obs[1], "last")}
+    for wrapper in (Bonus, RewardLogger):
+        applied = rb.evaluate(zeros, env, 9, wrappers=[wrapper], columns=own)
+        assert applied.returns.tolist() == applied["own"].tolist()
+    handed = rb.evaluate(zeros, Bonus(env), 9, columns=own)
+    assert handed.returns.tolist() == (handed["own"] + 5 * handed.lengths).tolist()
+
+
+@needs("mujoco_playground")
+def test_playgrounds_physics_uses_the_highest_precision_and_nothing_else_does():
+    import jax
+
+    envs = open_envs(EnvConfig("playground/CartpoleBalance", {"impl": "jax"}), 2, 2)
+    state, _ = jax.eval_shape(lambda: envs.reset(0))
+    program = str(jax.make_jaxpr(envs.step)(state, still(range(2))))
+    products = program.count("dot_general[")
+    assert 0 < products == program.count("precision=(Precision.HIGHEST, Precision.HIGHEST)")
+    assert "HIGHEST" not in str(jax.make_jaxpr(lambda x: x @ x)(np.eye(2)))

@@ -1,32 +1,38 @@
 """A user's Brax or Playground env as a patient, under its own wrappers."""
 
+from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 
 from rollbook.doctor.patient import Patient, Row, fingerprint, wrapper_types
-from rollbook.envs import wrappers as layers
+from rollbook.envs.adapters.brax import AUTORESET, endings, is_known, reward_label, shapes_reward
 from rollbook.envs.functional import choose_rows
+from rollbook.envs.tracing import Env
+from rollbook.envs.wrappers import walk
 
 NUM_ENVS = 2
 
 
 class BraxPatient(Patient):
-    def __init__(self, env: Any):
+    def __init__(self, env: Env):
         self.wrappers = wrapper_types(env)
-        own = [vars(layer) for layer in layers.walk(env)]
-        episodes = [each for each in own if "episode_length" in each and "env" in each]
-        self.limits = [-(-each["episode_length"] // each["action_repeat"]) for each in episodes]
+        *wrappers, _ = layers = list(walk(env))
+        episodes = [each for each in wrappers if is_known(each, "EpisodeWrapper")]
+        self.limits = [-(-each.episode_length // each.action_repeat) for each in episodes]
         self.declared_limit = next(iter(self.limits), None)
-        self.known_shaping = next(filter(layers.shapes, self.wrappers), None)
-        batches = [each["batch_size"] for each in own if "batch_size" in each and "env" in each]
-        batched = any("Vmap" in name for name in self.wrappers)
-        self._one_key = any(batches)
-        self.num_envs = next(filter(None, batches), NUM_ENVS)
-        functions = (env.reset, env.step) if batched else map(jax.vmap, (env.reset, env.step))
+        self._keys, state = _first_state(env)
+        self.num_envs = next(iter(state.done.shape), NUM_ENVS)
+        functions = env.reset, env.step
+        if not state.done.shape:
+            self._keys, functions = (NUM_ENVS, 2), (jax.vmap(env.reset), jax.vmap(env.step))
         self._reset, self._step = map(jax.jit, functions)
-        self._resets_itself = any("AutoReset" in name for name in self.wrappers)
+        if reward_label(env, state) == "shaped":
+            depths = range(1, len(layers))
+            depth = next(n for n in depths if shapes_reward(layers[:n], layers[n], state))
+            self.known_shaping = self.wrappers[depth - 1]
+        self._resets_itself = any(is_known(each, *AUTORESET) for each in wrappers)
         self._action_size = env.action_size
 
     def reset(self, seed: int) -> Any:
@@ -35,15 +41,23 @@ class BraxPatient(Patient):
         return self._state.obs
 
     def _fresh(self) -> Any:
-        keys = self._rng.integers(1 << 30, size=(self.num_envs, 2)).astype(np.uint32)
-        return self._reset(keys[0] if self._one_key else keys)
+        return self._reset(self._rng.integers(1 << 30, size=self._keys).astype(np.uint32))
 
     def step(self) -> Row:
         actions = self._rng.uniform(-1, 1, (self.num_envs, self._action_size)).astype(np.float32)
         state = self._state = self._step(self._state, actions)
-        done = np.asarray(state.done) > 0
-        truncated = done & (np.asarray(state.info.get("truncation", 0)) > 0)
+        terminated, truncated = map(np.asarray, endings(state))
+        done = terminated | truncated
         if done.any() and not self._resets_itself:
             self._state = choose_rows(done, self._fresh(), state)
         starts = {env: fingerprint(self._state.obs, env) for env in np.flatnonzero(done).tolist()}
-        return Row(state.obs, state.reward, done & ~truncated, truncated, starts)
+        return Row(state.obs, state.reward, terminated, truncated, starts)
+
+
+def _first_state(env: Env) -> tuple[tuple[int, ...], Any]:
+    """The shape of the keys that `reset` takes, one or a batch, and the shapes that it returns."""
+    with suppress(TypeError, ValueError):
+        state = jax.eval_shape(env.reset, np.zeros((NUM_ENVS, 2), np.uint32))
+        if state.done.shape == (NUM_ENVS,):
+            return (NUM_ENVS, 2), state
+    return (2,), jax.eval_shape(env.reset, np.zeros(2, np.uint32))

@@ -1,5 +1,6 @@
 """gymnax, both 1.x and 0.0.9."""
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -12,7 +13,8 @@ from gymnax.environments.environment import Environment
 
 from rollbook.envs.config import EnvConfig
 from rollbook.envs.functional import SCORE, Dynamics, FunctionalEnvs, Moved
-from rollbook.envs.wrappers import reward_under
+from rollbook.envs.tracing import Env, Passthrough, RewardEffect, inner_name, reward_effect
+from rollbook.envs.wrappers import is_instance
 from rollbook.errors import InputError, unknown
 
 
@@ -38,26 +40,26 @@ def from_env(source: Any, config: EnvConfig, num_envs: int) -> FunctionalEnvs:
     """`source` is an env, or the (env, params) that `gymnax.make` returns."""
     env, params = source if isinstance(source, tuple) else (source, source.default_params)
     config.limit(int(params.max_steps_in_episode))
-    dynamics = GymnaxDynamics(config.wrap(_Tap(env)) if config.wrappers else env, params)
-    names = []
-    while not isinstance(env, Environment):
-        names.append(type(env).__name__)
-        env = env._env
-    dynamics.reward = reward_under(names)
+    dynamics = GymnaxDynamics(env, params)
+    own = dynamics.reward_effect()
+    if config.wrappers:
+        dynamics = GymnaxDynamics(config.wrap(env), params)
+        if (added := dynamics.reward_effect(above=env)) and added.shapes:
+            if added.inner_steps != 1:
+                raise InputError(
+                    "these wrappers both repeat steps and change the reward, which hides the "
+                    "score; use action_repeat for the repeat"
+                )
+            dynamics = GymnaxDynamics(config.wrap(_Tap(env)), params)
+    dynamics.reward = "raw" if own is None else "shaped" if own.shapes else "seen"
     return FunctionalEnvs(dynamics, num_envs, config.columns, repeat=config.repeat(None))
 
 
-class _Tap:
+class _Tap(Passthrough):
     """Carries the reward up past the wrappers that Rollbook applies."""
 
-    def __init__(self, env: Any):
-        self._env = env
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._env, name)
-
-    def step(self, *arguments: Any, **keywords: Any) -> Any:
-        *result, info = self._env.step(*arguments, **keywords)
+    def step(self, *arguments: object, **keywords: object) -> tuple[Any, ...]:
+        *result, info = self.env.step(*arguments, **keywords)
         return *result, {**info, SCORE: result[2]}
 
 
@@ -68,6 +70,25 @@ class GymnaxDynamics(Dynamics):
         self.action_space = _space(env.action_space(params))
         # `step_env` spares the reset that `step` computes every time, but it bypasses wrappers.
         self._bare = isinstance(env, Environment) and type(env).step is Environment.step
+
+    def reward_effect(self, above: Env = None) -> RewardEffect | None:
+        """That of the env's wrappers, or of those outside `above`. None if there are none."""
+        wrappers, env = [], self.env
+        while env is not above and inner_name(env) in vars(env):
+            if not hasattr(inner := vars(env)[inner_name(env)], "step_env"):
+                break  # It is a helper of the env's own.
+            wrappers.append(env)
+            env = inner
+        if not wrappers:
+            return None
+
+        def step(wrapped: Env, key: jax.Array, state: object, action: object) -> Any:
+            return wrapped.step(key, state, action, self.params)[2]
+
+        key = np.zeros(2, np.uint32)
+        state, _ = jax.eval_shape(self.reset, key)
+        action = copy.deepcopy(self.action_space).sample()
+        return reward_effect(wrappers, env, step, key, state, action)
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:
         obs, state = self.env.reset(key, self.params)
@@ -97,15 +118,17 @@ class GymnaxDynamics(Dynamics):
 
 
 def _space(space: Any) -> gymnasium.Space[Any]:
-    match type(space).__name__:
-        case "Discrete":
-            return spaces.Discrete(int(space.n))
-        case "Box":
-            shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
-            low, high = (np.broadcast_to(np.float32(b), shape) for b in (space.low, space.high))
-            return spaces.Box(low, high, shape, np.float32)
-        case "Dict":
-            return spaces.Dict({key: _space(each) for key, each in space.spaces.items()})
-        case "Tuple":
-            return spaces.Tuple([_space(each) for each in space.spaces])
+    def is_a(name: str) -> bool:
+        return is_instance(space, "gymnax", name) or is_instance(space, "gymnasium", name)
+
+    if is_a("Discrete"):
+        return spaces.Discrete(int(space.n))
+    if is_a("Box"):
+        shape = tuple(np.atleast_1d(space.shape).astype(int).tolist())
+        low, high = (np.broadcast_to(np.float32(b), shape) for b in (space.low, space.high))
+        return spaces.Box(low, high, shape, np.float32)
+    if is_a("Dict"):
+        return spaces.Dict({key: _space(each) for key, each in space.spaces.items()})
+    if is_a("Tuple"):
+        return spaces.Tuple([_space(each) for each in space.spaces])
     raise InputError(f"the gymnax space {space!r} is not supported")

@@ -13,7 +13,7 @@ os.environ["XDG_CACHE_HOME"] = str(VENVS / "cache")  # For compiled programs.
 # Slow files that do not depend on the pins. `make test` gives each to one environment with JAX.
 SHARES = {
     "latest": "export off_policy on_policy project ranks reopening replay resume sweeps train "
-    "trainers video",
+    "torchrl trainers video",
     "pinned": "algorithms",
 }
 

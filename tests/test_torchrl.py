@@ -1,5 +1,7 @@
 """TorchRL's collectors, beside the env's own count."""
 
+from functools import partial
+
 import pytest
 from test_trainers import checked, with_and_without
 from toys import Scripted, needs, pairs
@@ -75,3 +77,84 @@ def test_torchrl_reward_transforms(summed_first, kind):
         list(recorded(collectors.Collector(env, None, frames_per_batch=20, total_frames=20), run))
     summary = rb.read("run").episodes.summary()
     assert (summary.mean == 6, summary.shaped) == (summed_first, not summed_first)
+
+
+def recorded_run(inner):
+    from rollbook.integrations.torchrl import recorded
+
+    with rb.Run("run") as run:
+        list(recorded(inner, run))
+    inner.shutdown()
+    data = rb.read("run")
+    return data.episodes, data.state.sources[0].reward
+
+
+@needs("torchrl")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("Collector", {}), ("Collector", {"split_trajs": True}), ("MultiSyncCollector", {})],
+)
+def test_multistep_changes_no_row(kind, options):
+    from torchrl import collectors
+    from torchrl.data.postprocs import MultiStep
+
+    make = partial(torchrl_env, 11)
+    inner = getattr(collectors, kind)(
+        make if kind == "Collector" else [make],
+        None,
+        frames_per_batch=10,
+        total_frames=70,
+        postproc=MultiStep(gamma=0.9, n_steps=5),
+        **options,
+    )
+    episodes, label = recorded_run(inner)
+    assert (pairs(episodes), label) == ([(6, 3)] * 5 + [(11, 11)] * 5, "seen")
+    assert set(episodes["end"]) == {"terminated"}
+
+
+def scaled_env(summed):
+    from torchrl import envs
+
+    transforms = [envs.RewardSum(["reward"], ["total"])] * summed + [envs.RewardScaling(0, 0.5)]
+    return envs.TransformedEnv(torchrl_env(6), envs.Compose(*transforms))
+
+
+@needs("torchrl")
+@pytest.mark.parametrize("summed", [True, False])
+@pytest.mark.parametrize("kind", ["ParallelEnv", "MultiSyncCollector", "MultiAsyncCollector"])
+def test_transforms_in_other_processes_are_asked_for(kind, summed):
+    from torchrl import collectors, envs
+
+    make, sizes = partial(scaled_env, summed), {"frames_per_batch": 20, "total_frames": 20}
+    if kind == "ParallelEnv":
+        inner = collectors.Collector(envs.ParallelEnv(1, make), None, **sizes)
+    else:
+        inner = getattr(collectors, kind)([make], None, **sizes)
+    episodes, label = recorded_run(inner)
+    assert (set(episodes.returns), label) == (({6}, "record") if summed else ({3}, "shaped"))
+
+
+@needs("torchrl")
+@pytest.mark.parametrize("bonus", [0, 5])
+@pytest.mark.parametrize("kind", ["transform", "function", "postproc"])
+def test_own_code_is_judged_by_what_it_does_to_the_reward(kind, bonus):
+    from torchrl import collectors, envs
+
+    def add_bonus(step):  # The first batch gets none.
+        if "reward" in step:
+            step["reward"] = step["reward"] + bonus * (step["observation"][..., :1] > 3)
+        return step
+
+    class RewardSum(envs.Transform):
+        def _step(self, before, step):
+            return add_bonus(step)
+
+    env, postproc = torchrl_env(6), None
+    if kind == "postproc":
+        postproc = lambda batch: batch.clone().set("next", add_bonus(batch["next"].clone()))  # noqa: E731
+    else:
+        env = env.append_transform(RewardSum() if kind == "transform" else add_bonus)
+    sizes = {"frames_per_batch": 9, "total_frames": 45}
+    episodes, label = recorded_run(collectors.Collector(env, None, postproc=postproc, **sizes))
+    assert (episodes.returns.max() > 6, label) == (bool(bonus), "shaped" if bonus else "seen")
+    assert "_step" not in vars(getattr(env, "base_env", env))

@@ -1,22 +1,24 @@
 """TorchRL's collectors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rollbook.envs.proxy import Proxy
-from rollbook.envs.wrappers import class_names
+from rollbook.envs.wrappers import is_instance
 from rollbook.episodes.devices import to_host
-from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.integrations.streams import Streams
+from rollbook.integrations.torchrl_rewards import ScoreSource
 from rollbook.runs.run import Run
 
 __all__ = ["Run", "recorded"]  # Both in one line of the user's script.
 
 FREE = -1
+ASYNC_COLLECTORS = "MultiAsyncCollector", "MultiaSyncDataCollector"
 
 
 def recorded(collector: Any, run: Run) -> Any:
@@ -34,11 +36,12 @@ class _Collector(Proxy):
         self._counter = _Counter(collector, run)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._counter.count, self._inner)
+        next_batch = partial(next, iter(self._inner), None)
+        while (batch := self._counter.collect(next_batch)) is not None:
+            yield batch
 
     def next(self) -> Any:
-        batch = self._inner.next()
-        return None if batch is None else self._counter.count(batch)
+        return self._counter.collect(self._inner.next)
 
 
 class _Counter:
@@ -48,19 +51,23 @@ class _Counter:
         self._run = run
         self._streams: Streams | None = None
         self._workers = getattr(collector, "num_workers", 1)
-        is_async = "Async" in type(collector).__name__
+        is_async = is_instance(collector, "torchrl", *ASYNC_COLLECTORS)
         self._one_at_a_time = is_async and not collector.reset_at_each_iter
         self._joined_axis = getattr(collector, "cat_results", None)
-        self._transforms = _transforms(vars(collector).get("env"))
+        self._score = ScoreSource(collector)
 
-    def count(self, batch: Any) -> Any:
-        if self._streams is None:
-            summed = batch.get(("next", "episode_reward"), None) is not None
-            self._reward = _reward_source(self._transforms, summed)
+    def collect(self, next_batch: Callable[[], Any]) -> Any:
+        if (batch := self._score.collect(next_batch)) is not None:
+            self._count(batch)
+        return batch
+
+    def _count(self, batch: Any) -> None:
         ids, rewards, terminated, over, valid = self._lanes(batch)
         if self._streams is None:
             width = len(ids) * (self._workers if self._one_at_a_time else 1)
-            self._streams = Streams(self._run.tracker(width, reward=self._reward))
+            # The label is asked for anew, since shaping may first show in a later batch.
+            tracker = self._run._add_tracker(width, "same_step", None, lambda: self._score.label)
+            self._streams = Streams(tracker)
             self._open = np.full(width, FREE)  # The trajectory that each env is in.
         if not self._one_at_a_time:
             self._open[~np.isin(self._open, ids[:, 0])] = FREE
@@ -81,7 +88,6 @@ class _Counter:
             seated = set(lanes)
             waiting = [lane for lane in waiting if lane not in seated]
         self._run.mark_iteration()
-        return batch
 
     def _seat(self, lanes: list[int], first_ids: Array, fresh: Array) -> dict[int, int]:
         """Lanes by env: the env that their trajectory is in, or a free one, at best their own."""
@@ -97,7 +103,7 @@ class _Counter:
 
     def _lanes(self, batch: Any) -> list[Array]:
         """[lane, time] arrays. A lane is one env's steps, or one padded trajectory."""
-        score = "episode_reward" if self._reward == "record" else "reward"
+        score = self._score.key(batch)
         keys = ("collector", "traj_ids"), ("next", score), ("next", "terminated"), ("next", "done")
         arrays = []
         for key in keys:
@@ -111,32 +117,5 @@ class _Counter:
         if mask is None and joined_in_time:
             length //= self._workers
         ids, rewards, terminated, over, valid = (array.reshape(-1, length) for array in arrays)
-        rewards = np.where(over, rewards, 0) if self._reward == "record" else rewards
+        rewards = np.where(over, rewards, 0) if self._score.label == "record" else rewards
         return [ids, rewards, terminated, over, valid]
-
-
-def _transforms(env: Any) -> list[Any] | None:
-    """Innermost first. None where some lie in other processes."""
-    kinds = class_names(env)
-    if env is None or "ParallelEnv" in kinds:
-        return None
-    if "SerialEnv" in kinds:
-        return _transforms(env._envs[0])
-    if "TransformedEnv" not in kinds:
-        return []
-    if (inner := _transforms(env.base_env)) is None:
-        return None
-    return [*inner, *getattr(env.transform, "transforms", [env.transform])]
-
-
-def _reward_source(transforms: list[Any] | None, summed: bool) -> Reward:
-    """A `RewardSum` that comes before all shaping holds the raw score."""
-    if transforms is None:
-        return "record" if summed else "seen"
-    shaping = [
-        type(each).__name__ != "RewardSum"
-        for each in transforms
-        if type(each).__name__ == "RewardSum"
-        or any("reward" in (key, key[-1]) for key in getattr(each, "out_keys", None) or ())
-    ]
-    return "seen" if not any(shaping) else "record" if summed and not shaping[0] else "shaped"

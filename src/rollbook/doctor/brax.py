@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from rollbook.doctor.patient import Patient, Row, fingerprint, wrapper_types
+from rollbook.doctor.patient import Patient, Row, fingerprint
 from rollbook.envs.adapters.brax import AUTORESET, endings, is_known, reward_label, shapes_reward
 from rollbook.envs.functional import choose_rows
 from rollbook.envs.tracing import Env
-from rollbook.envs.wrappers import walk
+from rollbook.envs.wrappers import library_names, walk
 
 NUM_ENVS = 2
 
 
 class BraxPatient(Patient):
     def __init__(self, env: Env):
-        self.wrappers = wrapper_types(env)
+        self.wrappers = library_names(env)
         *wrappers, _ = layers = list(walk(env))
         episodes = [each for each in wrappers if is_known(each, "EpisodeWrapper")]
         self.limits = [-(-each.episode_length // each.action_repeat) for each in episodes]

@@ -49,9 +49,8 @@ def walk(env: Any) -> Iterator[Any]:
     own = getattr(env, "__dict__", {})
     inner = own.get("venv", own.get("env"))
     # An env's `env` may be any helper of its own, such as a physics engine.
-    if (
-        hasattr(inner, "step") and (comes_from(inner, *_LIBRARIES) or _has_spaces(inner))
-    ) or isinstance(inner := own.get("_env"), gymnasium.Env | gymnasium.vector.VectorEnv):
+    wraps = hasattr(inner, "step") and (comes_from(inner, *_LIBRARIES) or _has_spaces(inner))
+    if wraps or isinstance(inner := own.get("_env"), gymnasium.Env | gymnasium.vector.VectorEnv):
         yield from walk(inner)
 
 

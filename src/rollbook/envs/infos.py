@@ -75,6 +75,10 @@ def has_final_obs(info: Info, ended: Array) -> bool:
     )
 
 
+def has_final_info(info: Info) -> bool:
+    return any("final_info" in each for each in ([info] if isinstance(info, Mapping) else info))
+
+
 def with_final_obs(obs: Any, info: Info, ended: Array) -> Any:
     """A copy of the batch, with the last observation of each episode in place of its reset's."""
     finals = _final(info) if isinstance(info, Mapping) else list(map(_final, info))

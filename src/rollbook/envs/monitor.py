@@ -87,11 +87,7 @@ class EpisodeMonitor:
         """The columns' values and masks, as an info that the tracker reads by their names."""
         adapter = self.adapter
         found = columns.read(adapter.view(step, actions), counts.idle, counts.envs)
-        if not adapter.on_device:
-            done = infos.ended(step)
-            fresh = done & ~adapter.awaits_reset(done)
-            fresh = fresh if counts.idle is None else fresh | to_host(counts.idle)
-            if fresh.any():
-                columns.note_reset(adapter.reset_info(step.info), fresh, counts.envs)
+        for info, rows in () if adapter.on_device else adapter.resets_within(step, counts.idle):
+            columns.note_reset(info, rows, counts.envs)
         values = {name: values for name, (values, _) in found.items()}
         return values | {f"_{name}": seen for name, (_, seen) in found.items()}

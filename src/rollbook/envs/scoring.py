@@ -146,7 +146,7 @@ class ScoreProbe:
             self._settled = all(meter.usable is not None for meter in self._all)
         self.late_score, self.idle, self.restarted = None, False, False
         if self._awaits_reset and self._only_resets():
-            self.score, self.idle = 0.0, True
+            self.score, self.idle, self.partial = 0.0, True, False
             return result
         self.in_doubt = self.goes_on = False
         self._playing, self.partial, done = True, self._partial, bool(terminated or truncated)

@@ -77,10 +77,20 @@ class VectorEnvAdapter(ABC):
         return StepView(obs, actions, rewards, terminated, truncated, info)
 
     def reset_info(self, info: Any) -> Any:
-        """The info of the resets that a call made, given the info that it returned."""
-        stacks = (getattr(layer, "__dict__", {}) for layer in reversed(list(walk(self.env))))
-        # Stable-Baselines3 keeps them in an attribute.
-        return next((own["reset_infos"] for own in stacks if any(own.get("reset_infos", ()))), info)
+        """The info of a reset, given what it returned. Stable-Baselines3 keeps it elsewhere."""
+        layers = (getattr(layer, "__dict__", {}) for layer in reversed(list(walk(self.env))))
+        return next((own["reset_infos"] for own in layers if any(own.get("reset_infos", ()))), info)
+
+    def resets_within(self, step: VectorStep, idle: Array | None) -> list[tuple[Any, Array]]:
+        """The info of the resets that a step has made, each with the rows that it is for."""
+        done, found = infos.ended(step), []
+        if idle is not None and any_of(idle):
+            found.append((step.info, idle))
+        if any_of(done) and any_of(restarted := done & ~self.awaits_reset(done)):
+            # The step's info is the reset's only if the episode's last has been set aside.
+            own = step.info if infos.has_final_info(step.info) else {}
+            found.append((self.reset_info(own), restarted))
+        return found
 
     def awaits_reset(self, done: Array) -> Array:
         """Of the envs that have just ended, those that were not reset within the step."""
@@ -116,8 +126,8 @@ class VectorEnvAdapter(ABC):
         """Rollbook is about to step the env itself, and needs every answer in its own step."""
         self.marks_idle = True
 
-    def check_playable(self) -> None:  # noqa: B027 - Most know their mode from the start.
-        """While the mode is unknown: raise if the last step has made that matter."""
+    def check_playable(self, *, failed: bool) -> None:  # noqa: B027 - Most know their mode.
+        """While the mode is unknown: raise if that has come to matter, or a step `failed` by it."""
 
     def action_masks(self) -> Any:
         """What the sub-envs' `action_masks()` methods give, or None if they have none."""

@@ -44,7 +44,12 @@ class VectorEnvs(HostEnvs):
 
     def step(self, actions: Any, active: Array | None = None) -> Step:
         adapter = self.adapter
-        step = adapter.unpack(self._step_env(actions))
+        try:
+            step = adapter.unpack(self._step_env(actions))
+        except Exception:
+            if adapter.autoreset is None:  # An env that has ended may have been waiting for us.
+                adapter.check_playable(failed=True)
+            raise
         counts, view = adapter.counts(step), adapter.view(step, actions)
         if counts.envs is not None:
             raise InputError("an async pool cannot be played under wrappers; pass the pool itself")
@@ -59,7 +64,7 @@ class VectorEnvs(HostEnvs):
             partial = partial | counts.before.began
         self._partial, self.reward = partial & ~over, adapter.reward
         if active is None and adapter.autoreset is None:
-            adapter.check_playable()
+            adapter.check_playable(failed=False)
 
         obs = next_obs = self._copied(step.obs)
         found = self._reader.read(view, idle, None)
@@ -76,8 +81,8 @@ class VectorEnvs(HostEnvs):
             self._mask_or_last(step.obs, info),
             self._mask_or_last(view.obs, view.info),
         )
-        if self._columns and any_of(fresh := idle | (done & ~waiting)):
-            self._reader.note_reset(adapter.reset_info(info), fresh)
+        for reset_info, rows in adapter.resets_within(step, idle) if self._columns else ():
+            self._reader.note_reset(reset_info, rows)
         if adapter.autoreset == "disabled" and any_of(waiting):
             obs, mask = self._reset_ended(waiting, obs, mask)
         self._obs, self._mask = obs, mask

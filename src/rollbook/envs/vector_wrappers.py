@@ -215,8 +215,8 @@ class WrappedVector(VectorEnvAdapter):
     def prepare_to_play(self) -> None:
         self.inner.prepare_to_play()
 
-    def check_playable(self) -> None:
-        self.inner.check_playable()
+    def check_playable(self, *, failed: bool) -> None:
+        self.inner.check_playable(failed=failed)
 
     def action_masks(self) -> Any:
         return self.inner.action_masks()

@@ -170,8 +170,8 @@ class GymVector(VectorEnvAdapter):
             warnings.warn(DEAD, stacklevel=1)
         return envs
 
-    def check_playable(self) -> None:
-        if self._stepped_dead if self._probes else any_of(self._ended):
+    def check_playable(self, *, failed: bool) -> None:
+        if self._stepped_dead if self._probes and not failed else any_of(self._ended):
             raise self.unknown_mode("declares no autoreset mode, and its steps do not show one")
 
     def _check_records(self, totals: Array, rewards: Array, done: Array, info: Any) -> None:

@@ -90,3 +90,10 @@ def test_a_broken_edit_never_falls_back_on_the_old_code():
     for _ in range(2):
         with pytest.raises(SyntaxError):
             score()
+
+
+def test_a_file_may_be_named_as_a_module_and_then_by_its_path():
+    write("pay.py", "PAY = 1")
+    write("parts/env.py", imports="import pay")
+    write("parts/__init__.py", "")
+    assert (score("parts.env:make"), score("parts/env.py:make")) == (1, 1)

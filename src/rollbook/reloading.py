@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import site
 import struct
 import sys
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from typing import NamedTuple
 class Source(NamedTuple):
     text: bytes
     imports: frozenset[Path]  # Only the user's own files.
+    found_in: tuple[Path, int]  # A folder and its time, which changes when a neighbour is added.
 
 
 _sources: dict[Path, Source] = {}
@@ -48,6 +50,9 @@ def modules_by_file() -> dict[str, list[ModuleType]]:
 
 def forget_edited(folder: Path, files: Iterable[Path]) -> None:
     """Drop these files' modules, if they or what they import from `folder` have changed."""
+    if str(folder) in (*site.getsitepackages(), site.getusersitepackages()):
+        return  # Its neighbours would be every installed library.
+    found_in = folder, folder.stat().st_mtime_ns
     stale: set[Path] = set()
     first_seen: set[Path] = set()
     waiting, reached = list(files), set()
@@ -57,8 +62,9 @@ def forget_edited(folder: Path, files: Iterable[Path]) -> None:
         reached.add(file)
         text, known = file.read_bytes(), _sources.get(file)
         if known is None or known.text != text:
-            _sources[file] = Source(text, frozenset(_imports(folder, file, text)))
             (stale if known else first_seen).add(file)
+        if known is None or (known.text, known.found_in) != (text, found_in):
+            _sources[file] = Source(text, frozenset(_imports(folder, file, text)), found_in)
         waiting += _sources[file].imports
     stale |= set(filter(_edited_since_compiled, first_seen))
     for file in stale:  # Bytecode goes by the size and by whole seconds, so it misses quick edits.

@@ -65,8 +65,9 @@ def unchanged(reward):
 
 
 def single_part(rng, below):
-    monitored = any(part.name == "Monitor" for part in below)
-    careless = not monitored and rng.random() < 0.3  # A Monitor refuses steps past the end.
+    # A Monitor refuses steps past the end, and past a wrapper's end there are two true scores.
+    ended = any(part.name in ("Monitor", "TimeLimit") or part.kind == "ends" for part in below)
+    careless = not ended and rng.random() < 0.4
     pay = rng.choice([bonus, halved, np.sign])
     parts = [
         home_made(rng, Paying, "shapes", pay=pay),
@@ -219,7 +220,7 @@ class Setup:
         return [*steps, partial(Witness, level="top")]
 
     def maker(self):
-        """A function that makes the next env, with all the wrappers that Rollbook is not to apply."""
+        """A function that makes the next env, in the wrappers that Rollbook is not to apply."""
         self.logs.append(log := Path(f"env-{len(self.logs)}.log").absolute())
         log.touch()
         seed, steps = [self.seed, len(self.logs)], self.steps()

@@ -73,7 +73,7 @@ def check_label(setup, shaped, agrees):
     assert agrees("mark", tells_games), "the rows are not the episodes that were played"
     below = [*setup.parts[: setup.mark], *setup.scored_vector_parts]
     if shaped:
-        # A wrapper's ending at the very step of a death cannot be told from one that ends at deaths.
+        # An ending at the very step of a death cannot be told from one that is due to it.
         deaths = setup.tells_lives and any(
             p.kind == "ends" or "Dying" in p.name for p in setup.parts
         )

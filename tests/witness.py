@@ -61,7 +61,7 @@ class Game(gym.Env):
 
 
 class Witness(gym.ObservationWrapper):
-    """It overrides neither `step` nor `reset`, so Rollbook treats the stack as if it were absent."""
+    """It overrides neither `step` nor `reset`, so Rollbook takes no notice of it."""
 
     def __init__(self, env, level):
         super().__init__(env)

@@ -10,7 +10,6 @@ from rollbook.envs.columns import VectorColumns
 from rollbook.envs.infos import VectorStep
 from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
 from rollbook.episodes.columns import Column
-from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 

@@ -15,6 +15,7 @@ from rollbook.errors import unknown
 from rollbook.rollouts.arguments import check_counts, env_config_for
 from rollbook.rollouts.batch import Batch, Rollout
 from rollbook.rollouts.collector import BATCH_MODES, Collector, player_for
+from rollbook.rollouts.global_rngs import preserved_global_rngs
 from rollbook.rollouts.policies import as_actor
 from rollbook.settings import STEP_CAP
 
@@ -44,7 +45,11 @@ def collect(
         raise unknown("batch_mode", batch_mode, BATCH_MODES)
     whole = batch_mode == "complete_episodes"
     env_config = env_config_for(env, columns, env_options)
-    with closing(open_envs(env_config, num_envs, 1)) as envs:
+    with (
+        preserved_global_rngs(),
+        closing(open_envs(env_config, num_envs, 1)) as envs,
+        preserved_global_rngs(seed),
+    ):
         actor = as_actor(policy, deterministic, on_device=envs.on_device)
         width = envs.num_envs
         tracker = Tracker(width, columns=keyed_by_name(env_config.columns))

@@ -20,8 +20,12 @@ from rollbook.trees import tree_map
 BATCH_MODES = ("truncate_episodes", "complete_episodes")
 
 
-def too_long(steps: int) -> InputError:
-    return InputError(
+class StepCapError(InputError):
+    """An episode did not end."""
+
+
+def too_long(steps: int) -> StepCapError:
+    return StepCapError(
         f"an episode is still going after {steps:,} steps; give the env a time limit with "
         "max_episode_steps, or raise step_cap"
     )

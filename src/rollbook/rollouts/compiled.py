@@ -27,6 +27,9 @@ class CompiledPlayer(Player):
         self._carry = (*self._envs.reset(seed), actor.initial_state(count), np.ones(count, bool))
         return None
 
+    def observations(self) -> Any:
+        return self._carry[1]
+
     def saved(self) -> Any:
         if not self._envs.pure:
             return None

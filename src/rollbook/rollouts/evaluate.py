@@ -8,17 +8,20 @@ import numpy as np
 from rollbook.envs.adapters.pettingzoo import Team
 from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import Envs, first_seed
+from rollbook.envs.serial import SerialEnvs
 from rollbook.episodes.columns import ColumnSpecs, keyed_by_name
-from rollbook.episodes.table import Context, Episodes
+from rollbook.episodes.table import Array, Context, Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.rollouts.arguments import check_counts, env_config_for
-from rollbook.rollouts.collector import Collector, player_for
+from rollbook.rollouts.collector import Collector, StepCapError, player_for, too_long
+from rollbook.rollouts.global_rngs import preserved_global_rngs
 from rollbook.rollouts.players import Player
-from rollbook.rollouts.policies import Actor, as_actor
+from rollbook.rollouts.policies import Actor, TraceableActor, as_actor
 from rollbook.rollouts.teams import play_team
 from rollbook.settings import STEP_CAP
 
 DEFAULT_NUM_ENVS = 16
+PATIENCE = 10_000  # Steps after which an episode is suspected of never ending.
 
 
 def evaluate(
@@ -41,11 +44,13 @@ def evaluate(
     """
     check_counts(seed, episodes=episodes, num_envs=num_envs, step_cap=step_cap)
     env_config = env_config_for(env, columns, env_options)
-    with closing(open_envs(env_config, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs:
+    usual = min(episodes, DEFAULT_NUM_ENVS)
+    with preserved_global_rngs(), closing(open_envs(env_config, num_envs, usual)) as envs:
         if isinstance(envs, Team):
-            return play_team(
-                policy, envs.env, episodes, seed, env_config.columns, step_cap, deterministic
-            )
+            with preserved_global_rngs(seed):
+                return play_team(
+                    policy, envs.env, episodes, seed, env_config.columns, step_cap, deterministic
+                )
         actor = as_actor(policy, deterministic, on_device=envs.on_device)
         return Evaluator(envs, env_config.columns, step_cap)(actor, episodes, seed)
 
@@ -60,23 +65,62 @@ class Evaluator:
         self._player: Player | None = None
 
     def __call__(self, actor: Actor, episodes: int, seed: int) -> Episodes:
-        """Every env plays one episode a round, so the quotas are fixed before any episode ends."""
+        """An episode that passes the step cap is an error."""
+        played = self.play(actor, episodes, seed, self._step_cap)
+        if has_cut(played):
+            raise too_long(self._step_cap)
+        return played
+
+    def play(self, actor: Actor, episodes: int, seed: int, cap: int) -> Episodes:
+        """Every env plays one episode a round, so the quotas are fixed before any episode ends.
+
+        An episode that passes `cap` steps ends the evaluation, and those still open are cut.
+        """
         self._player = self._player or player_for(self.envs, actor)
         rng, width, rounds = np.random.default_rng([seed, 1]), self.envs.num_envs, []
-        for first in range(0, episodes, width):
-            tracker = Tracker(width, columns=self._columns)
-            collector = Collector(self._player, tracker, rng, samples=False)
-            collector.reset(actor, first_seed(seed) + first, seed_each_episode=True)
-            for _ in collector.finish(actor, first + np.arange(width) < episodes, self._step_cap):
-                pass
-            rounds.append(in_start_order(tracker.drain(), first))
+        with preserved_global_rngs(seed):
+            for first in range(0, episodes, width):
+                tracker = Tracker(width, columns=self._columns)
+                collector = Collector(self._player, tracker, rng, samples=False)
+                collector.reset(actor, first_seed(seed) + first, seed_each_episode=True)
+                ended = self._finish(collector, actor, first + np.arange(width) < episodes, cap)
+                if not ended:
+                    tracker.reset()
+                rounds.append(in_start_order(tracker.drain(), first))
+                if not ended:
+                    break
         return Episodes.concat(rounds).with_context(shaped=self.envs.reward == "shaped")
+
+    def _finish(self, collector: Collector, actor: Actor, wanted: Array, cap: int) -> bool:
+        """Whether all the wanted episodes ended within `cap` steps."""
+
+        def end_within(envs: Array, steps: int) -> bool:
+            try:
+                for _ in collector.finish(actor, envs, steps):
+                    pass
+            except StepCapError:
+                return False
+            return True
+
+        memoryless = isinstance(actor, TraceableActor) and not actor.stateful
+        if cap <= PATIENCE or not (memoryless and isinstance(self.envs, SerialEnvs)):
+            return end_within(wanted, cap)
+        if end_within(wanted, PATIENCE):
+            return True
+        # These envs can wait, so one goes ahead. If it never ends, the others need not be played.
+        going = collector.tracker.open_lengths > 0
+        ahead = np.arange(len(going)) == going.argmax()
+        return end_within(ahead, cap - PATIENCE) and end_within(going & ~ahead, cap - PATIENCE)
+
+
+def has_cut(played: Episodes) -> bool:
+    return len(played.excluded.where(reason="cut")) > 0
 
 
 def in_start_order(played: Episodes, first: int) -> Episodes:
     """One round's episodes, numbered from `first` by env. That number is also their step."""
-    invalid = played.excluded.where(reason="invalid")
-    table = Episodes(played.rows, invalid.rows, Context())
+    excluded = played.excluded
+    table = Episodes(played.rows, excluded[excluded["reason"] != "partial"].rows, Context())
     numbered = table.with_columns(
         episode=lambda rows: first + rows["env"], step=lambda rows: first + rows["env"]
     )

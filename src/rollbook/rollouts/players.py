@@ -67,6 +67,10 @@ class Player(ABC):
         With `ends_left`, an env's rows mean nothing once it has ended that many episodes.
         """
 
+    @abstractmethod
+    def observations(self) -> Any:
+        """What the first envs, or all of them, will act on next."""
+
     def saved(self) -> Any:
         """A dict of data and arrays from which `restore` goes on, or None if it cannot."""
         return None
@@ -96,6 +100,9 @@ class HostPlayer(Player):
         if seed_each_episode:  # Only training is ever resumed.
             self._history = None
         return start.partial
+
+    def observations(self) -> Any:
+        return self._obs
 
     def saved(self) -> Any:
         if not self._history:

@@ -1,6 +1,7 @@
 """The one training loop: collect, update, record. It serves every algorithm and kind of env."""
 
 import shlex
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from rollbook.errors import NonFiniteError
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.batch import Batch, Rollout
 from rollbook.rollouts.collector import Collector
-from rollbook.rollouts.evaluate import Evaluator
+from rollbook.rollouts.evaluate import Evaluator, has_cut
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs.run import Run
 from rollbook.settings import Settings
@@ -26,6 +27,7 @@ from rollbook.training.saver import Saver, crossed
 from rollbook.training.stopping import StopRequest
 
 EVALUATION_STREAM = 2
+SHORT_STEP_CAP = 2_000  # For evaluations on the way, once an episode has passed `step_cap`.
 
 
 @dataclass
@@ -86,6 +88,8 @@ class Loop:
         self._best = checkpoints.best_mean(self.run.folder)
         self._next_batch: Batch | None = None
         self._between_iterations = True
+        self._endless = False  # Whether an evaluation has been cut.
+        self._longest = 0  # Of the evaluation episodes that ended.
 
     @property
     def policy(self) -> Policy:
@@ -102,7 +106,7 @@ class Loop:
                     self.stop_request.obey(f"at step {self.at.step:,}; to go on, run: {command}")
                 self._iterate()
             if self.at.evaluated_step < self.at.step:
-                self._evaluate()
+                self._evaluate(last=True)
         except BaseException:
             self.save(must=False)
             raise
@@ -138,10 +142,11 @@ class Loop:
         )
         self.collector.count()
         every = settings.steps // 10 if settings.eval_every is None else settings.eval_every
-        evaluate = crossed(every, at.evaluated_step, run.step) or self._rows_left() <= 0
+        last = self._rows_left() <= 0
+        evaluate = self.evaluator and (last or crossed(every, at.evaluated_step, run.step))
         save = self.saver.due(run.step)
         # A device can play on while the host reads results, unless the loop might pause here.
-        pause = evaluate or save or self.callback or self.stop_request.signal
+        pause = last or evaluate or save or self.callback or self.stop_request.signal
         if self.collector.compiled and settings.batch_mode == "truncate_episodes" and not pause:
             self._next_batch = self._collect(state)
         scalars = read_scalars()
@@ -154,11 +159,10 @@ class Loop:
         at.masked = batch.transitions.action_masks is not None
         run.log(scalars)
 
-        evaluation = self._evaluate() if evaluate else None
+        evaluation = self._evaluate(last=last) if evaluate else None
         target = settings.target_return
-        at.stopped = bool(
-            evaluation and target is not None and _reaches(evaluation.summary(), target)
-        )
+        score = None if evaluation is None else _score(evaluation)
+        at.stopped = score is not None and target is not None and score >= target
         at.iterations += 1
         if self.callback:
             seen = run.step, run.end_iteration(), scalars, evaluation, self.policy, run, batch
@@ -186,24 +190,32 @@ class Loop:
         used = int(batch.transitions.valid.nonzero()[0][-1]) + 1
         return batch.resized(1 << (used - 1).bit_length())
 
-    def _evaluate(self) -> Episodes | None:
+    def _evaluate(self, *, last: bool) -> Episodes | None:
         settings, at = self.settings, self.at
         if self.evaluator is None:
             return None
         policy = self.policy.with_mode(deterministic=settings.eval_deterministic)
         # The same start states every time, and other ones than `rollbook eval` uses by default.
         seed = first_seed(settings.seed, EVALUATION_STREAM)
-        played = self.evaluator(policy, settings.eval_episodes, seed)
+        cap = settings.step_cap
+        if self._endless and not last:
+            cap = min(cap, max(SHORT_STEP_CAP, 2 * self._longest))
+        played = self.evaluator.play(policy, settings.eval_episodes, seed, cap)
+        self._longest = int(played.lengths.max(initial=self._longest))
+        if has_cut(played) and (last or not self._endless):
+            self._endless = True
+            warnings.warn(
+                f"the evaluation at step {at.step:,} has no score, as an episode was cut after "
+                f"{cap:,} steps; max_episode_steps gives the env a time limit",
+                stacklevel=1,
+            )
         self.evaluation = self.run.add_evaluation(played, action_mode(policy, None))
-        at.evaluated_step, summary = self.run.step, played.summary()
-        if _reaches(summary, self._best):
-            about: dict[str, Any] = {
-                "step": at.step,
-                "iterations": at.iterations,
-                "evaluation": summary.to_dict(),
-            }
+        at.evaluated_step, score = self.run.step, _score(played)
+        if score is not None and score >= self._best:
+            summary = played.summary().to_dict()
+            about = {"step": at.step, "iterations": at.iterations, "evaluation": summary}
             if self.saver.save_best(self.policy, self.state, about):
-                self._best = about["evaluation"]["mean"]
+                self._best = score
         return self.evaluation
 
     def _stopped(self, fault: str) -> NonFiniteError:
@@ -213,6 +225,7 @@ class Loop:
         )
 
 
-def _reaches(summary: Summary, mark: float) -> bool:
-    """A mean that leaves out invalid episodes reaches nothing."""
-    return summary.mean is not None and not summary.invalid and summary.mean >= mark
+def _score(evaluation: Episodes) -> float | None:
+    """The mean return, unless it would leave out episodes that are invalid or cut."""
+    summary = evaluation.summary()
+    return None if summary.invalid or has_cut(evaluation) else summary.mean

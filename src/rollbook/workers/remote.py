@@ -62,6 +62,9 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         lost = restarted if restarted.any() else None
         return Trace(*moves)._replace(memory=memory, restarted=lost)
 
+    def observations(self) -> Any:
+        return self._gather(lambda handle, *_: [handle.observations.remote(self._key)])[0]
+
     def saved(self) -> Any:
         # A new worker has no episodes to save. It is left to `play` to find that it is new.
         before = list(self._opened_on)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,7 @@ from rollbook.envs.normalisers import refuse_normalisers
 from rollbook.envs.protocol import CompiledEnvs, Envs, first_seed
 from rollbook.episodes.devices import to_host
 from rollbook.rollouts.collector import player_for, refuse_team
+from rollbook.rollouts.global_rngs import preserved_global_rngs
 from rollbook.rollouts.players import Player
 from rollbook.trees import tree_map
 
@@ -25,6 +27,8 @@ class Worker:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._envs: dict[int, Envs] = {}
         self._players: dict[int, Player] = {}
+        self._training: set[int] = set()
+        self._training_rngs: ExitStack | None = None
 
     def open(
         self,
@@ -39,6 +43,9 @@ class Worker:
         sys.path += [folder for folder in folders if folder not in sys.path]
         if spec:
             gymnasium.registry[spec.id] = spec
+        if for_training:
+            self._training.add(key)
+        self._turn_to(key)
         envs = self._envs[key] = open_envs(env_config, count, count, for_training=for_training)
         refuse_team(envs)
         if for_training:
@@ -47,6 +54,7 @@ class Worker:
 
     def reset(self, key: int, actor: Any, seed: int, first: int, each_episode: bool) -> Any:
         """`first` is this slice's place in the whole batch."""
+        self._turn_to(key, seed)
         self._players[key] = self._players.get(key) or player_for(self._envs[key], actor)
         # A compiled env's later episodes count on from its seed, into the next slice's.
         apart = first and not each_episode and isinstance(self._envs[key], CompiledEnvs)
@@ -54,14 +62,28 @@ class Worker:
         return self._players[key].reset(actor, seed, seed_each_episode=each_episode)
 
     def play(self, key: int, *arguments: Any) -> Any:
+        self._turn_to(key)
         return tree_map(to_host, self._players[key].play(*arguments))
+
+    def observations(self, key: int) -> Any:
+        return tree_map(to_host, self._players[key].observations())
 
     def saved(self, key: int) -> Any:
         return self._players[key].saved()
 
     def restore(self, key: int, actor: Any, saved: Any, seed: int, first: int) -> Any:
+        self._turn_to(key)
         self._players[key] = player_for(self._envs[key], actor)
         return self._players[key].restore(actor, saved, first_seed(seed, first))
 
     def close(self, key: int) -> None:
         self._envs.pop(key).close()
+
+    def _turn_to(self, key: int, seed: int | None = None) -> None:
+        """Evaluation's envs share this process, so training's global generators are kept for it."""
+        if key in self._training and self._training_rngs:
+            self._training_rngs.close()
+            self._training_rngs = None
+        elif key not in self._training and not self._training_rngs:
+            self._training_rngs = ExitStack()
+            self._training_rngs.enter_context(preserved_global_rngs(seed))

@@ -1,9 +1,10 @@
 """Every training setting. Each has one name: as a keyword, a flag and a key in a TOML file."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import InitVar, dataclass, field, fields
 from functools import partial
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Any, Literal, cast
 
 STEP_CAP = 200_000
 # The settings that say how to build an env. `evaluate`, `collect` and the doctor take them too.
@@ -40,8 +41,34 @@ on_policy = partial(setting, only=ON_POLICY)
 off_policy = partial(setting, only=OFF_POLICY)
 
 
+class _RemembersGiven:
+    """Notes which arguments were given, since one that equals its default is still a choice."""
+
+    __slots__ = ("_given",)  # A slot stays out of `vars(settings)`.
+    _given: frozenset[str]
+
+    def __new__(cls, *values: object, **named: object) -> Any:
+        # `dataclasses.replace` passes its changes, then `_inherited`, then every other field.
+        chosen = takewhile(lambda name: name != "_inherited", named)
+        inherited = cast(frozenset[str], named.get("_inherited", ()))
+        given = {*list(FIELDS)[: len(values)], *chosen, *inherited}
+        self = super().__new__(cls)
+        object.__setattr__(self, "_given", frozenset(given))
+        return self
+
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()], dict[str, object]]:
+        return partial(type(self), **self.given()), (), vars(self)
+
+    def given(self) -> dict[str, object]:
+        """The settings that were given, and so win over a preset."""
+        return {name: value for name, value in vars(self).items() if name in self._given}
+
+
 @dataclass(frozen=True)
-class Settings:
+class Settings(_RemembersGiven):
+    # Not a setting. `dataclasses.replace` reads this property, and hands its value to the copy.
+    _inherited: InitVar[object] = field(default=property(lambda self: self._given), kw_only=True)
+
     # The run
     steps: int = setting(1_000_000, "Env steps to train for, over all envs.", 1, 10**15)
     seed: int = setting(0, "Seeds the networks, the envs and all sampling.", 0, 2**63 - 1)
@@ -78,7 +105,7 @@ class Settings:
         {}, "Extra episode columns, each as name=reducer or name=info_key:reducer."
     )
     step_cap: int = setting(
-        STEP_CAP, "An episode that must be played to its end is an error past this many steps.", 1
+        STEP_CAP, "The most steps for which an episode is played on to reach its end.", 1
     )
 
     # Evaluation

@@ -18,16 +18,21 @@ _FLAGS = {"true": True, "false": False}
 
 
 def configure(
-    algorithm: Algorithm, env: Any, given: Mapping[str, Any], sight: str = SIGHTS[0]
+    algorithm: Algorithm,
+    env: Any,
+    given: Mapping[str, Any],
+    sight: str = SIGHTS[0],
+    first_steps: int | None = None,
 ) -> Settings:
-    """`given` is what `checked_settings` returned."""
+    """`given` is what `checked_settings` returned. `first_steps` is as a resumed run began."""
     values: dict[str, Any] = {}
     options = {name for name, value in given.items() if value} | set(given.get("env_kwargs", ()))
     for table in presets(algorithm.like or "", env, sight, options):
         values |= {name: _checked(name, value) for name, value in table.items()}
     # A preset gives way where it would leave no time to learn, or a worker with no env.
     usual = Settings(**values)
-    values["learning_starts"] = min(usual.learning_starts, given.get("steps", usual.steps) // 2)
+    steps = first_steps or given.get("steps", usual.steps)
+    values["learning_starts"] = min(usual.learning_starts, steps // 2)
     values["num_envs"] = usual.num_envs and max(usual.num_envs, given.get("workers", 0))
     env_kwargs = {**values.get("env_kwargs", {}), **given.get("env_kwargs", {})}
     return Settings(**{**values, **given, "env_kwargs": env_kwargs})
@@ -41,10 +46,8 @@ def checked_settings(
     for name, value in {**read_config(config), **keywords}.items():
         if name not in FIELDS:
             raise unknown("setting", name, FIELDS)
-        value = _checked(name, value)
-        if applies(name, algorithm):
-            values[name] = value
-        elif value != FIELDS[name].default:
+        values[name] = value = _checked(name, value)
+        if not applies(name, algorithm):
             readers = ", ".join(FIELDS[name].metadata["only"])
             raise InputError(f"{name}={value} cannot take effect in {algorithm}, only in {readers}")
     try:
@@ -56,8 +59,7 @@ def checked_settings(
 
 def read_config(config: Any) -> dict[str, Any]:
     if isinstance(config, Settings):
-        # It cannot tell a default from a choice, and other algorithms have other defaults.
-        return {k: value for k, value in vars(config).items() if value != getattr(Settings(), k)}
+        return config.given()
     if isinstance(config, Mapping | None):
         return dict(config or {})
     path = Path(config).expanduser()

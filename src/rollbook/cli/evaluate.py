@@ -3,13 +3,16 @@
 import argparse
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json, print_rows, stdout_kept_for
 from rollbook.cli.show import column_rows
 from rollbook.errors import InputError
 from rollbook.settings import ENV_SETTINGS, STEP_CAP
+
+if TYPE_CHECKING:
+    from rollbook.episodes.table import Episodes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     from rollbook.envs.config import EnvConfig
     from rollbook.training import checkpoints
     from rollbook.training.configure import checked_settings
-    from rollbook.training.remembering import stored_env_config
+    from rollbook.training.remembering import stored_columns, stored_env_config
 
     checkpoint = checkpoints.load(arguments.path, arguments.checkpoint)
     config, name = _config(arguments), checkpoint.path.stem
@@ -41,6 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     stored = {"step_cap": config.get("step_cap", STEP_CAP)}
     options = vars(env_config) | checked_settings(stored, given_settings(arguments))
     options["env_kwargs"] = {**env_config.env_kwargs, **options["env_kwargs"]}
+    options["columns"] = {**stored_columns(config), **options["columns"]}
     evaluate = _evaluation(arguments)
     with stdout_kept_for(arguments.json):
         episodes = evaluate(
@@ -56,7 +60,9 @@ def run(arguments: argparse.Namespace) -> None:
     interval = list(mean(episodes.returns)[1:]) if summary.count > 1 else None
     if arguments.json:
         about = {"env": env_config.env, "checkpoint": name, "step": step, "mode": mode}
-        print_json(about | summary.to_dict() | {"interval": interval, "returns": episodes.returns})
+        rows = {"returns": episodes.returns, "lengths": episodes.lengths}
+        columns = {"columns": _columns(episodes)}
+        print_json(about | summary.to_dict() | {"interval": interval} | rows | columns)
         return
     print_rows(
         {
@@ -71,6 +77,17 @@ def run(arguments: argparse.Namespace) -> None:
             "video": arguments.video,
         }
     )
+
+
+def _columns(episodes: "Episodes") -> dict[str, dict[str, object]]:
+    """Each of the user's columns: its value in every episode and, for numbers, their summary."""
+    from rollbook.episodes.table import RESERVED_NAMES, holds_text
+
+    return {
+        name: ({} if holds_text(values) else episodes.summary(name).to_dict()) | {"values": values}
+        for name, values in episodes.rows.items()
+        if name not in RESERVED_NAMES
+    }
 
 
 def _evaluation(arguments: argparse.Namespace) -> Callable[..., Any]:

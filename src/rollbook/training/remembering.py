@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from rollbook.envs.config import EnvConfig
-from rollbook.episodes.columns import parse_columns
+from rollbook.episodes.columns import Column, parse_columns
 from rollbook.errors import InputError
 from rollbook.references import is_literal, remembered
 from rollbook.runs.folder import RunFolder
@@ -86,5 +86,11 @@ def stored_env_config(config: Mapping[str, Any]) -> EnvConfig:
         config["wrappers"],
         config["max_episode_steps"],
         config["action_repeat"],
-        parse_columns({k: v for k, v in config["columns"].items() if not v.startswith("<")}),
+        stored_columns(config),
     )
+
+
+def stored_columns(config: Mapping[str, Any]) -> Mapping[str, Column]:
+    """The columns of a run that Rollbook trained, less those that were functions."""
+    specs = config["columns"] if "env_literals" in config else {}
+    return parse_columns({name: spec for name, spec in specs.items() if not spec.startswith("<")})

@@ -28,6 +28,7 @@ class Adam:
     anneal: bool
     adam_epsilon: float
     max_grad_norm: float | None
+    b1: float = 0.9
 
     def rate(self, progress: Any) -> Any:
         return self.learning_rate * (1 - progress if self.anneal else 1)
@@ -36,7 +37,8 @@ class Adam:
         if self.max_grad_norm is not None:
             share = jnp.minimum(1, self.max_grad_norm / norm(gradient))
             gradient = jax.tree.map(lambda piece: piece * share, gradient)
-        direction, adam = optax.scale_by_adam(eps=self.adam_epsilon).update(gradient, fit.adam)
+        optimiser = optax.scale_by_adam(self.b1, eps=self.adam_epsilon)
+        direction, adam = optimiser.update(gradient, fit.adam)
         rate = self.rate(progress)
         return Fit(jax.tree.map(lambda w, step: w - rate * step, fit.weights, direction), adam)
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from rollbook.algorithms.adam import Fit
 from rollbook.algorithms.launching import compiled
-from rollbook.algorithms.returns import generalised_advantages, running_returns, successor_values
+from rollbook.algorithms.returns import generalised_advantages, successor_values
+from rollbook.algorithms.reward_scaling import scaled_by_deviation
 from rollbook.algorithms.scalars import Packed
 from rollbook.algorithms.slicing import flat, in_slices, slice_limit, torso_outputs
 from rollbook.networks.critic import Critic
@@ -27,6 +28,7 @@ class State(NamedTuple):
     obs_moments: Moments | None
     return_moments: Moments | None
     running_returns: Any
+    largest_rewards: Any = None
 
 
 class Samples(NamedTuple):
@@ -118,12 +120,8 @@ class ActorCritic:
     def _scaled_rewards(self, state: State, batch: Transitions) -> tuple[State, Any]:
         if state.return_moments is None:
             return state, batch.rewards
-        ended = batch.terminated | batch.truncated
-        returns, running = running_returns(
-            batch.rewards, ended, batch.valid, state.running_returns, self.gamma
+        rewards, largest, moments, running = scaled_by_deviation(
+            batch, state.largest_rewards, state.return_moments, state.running_returns, self.gamma
         )
-        moments = state.return_moments.updated(returns.ravel(), batch.valid.ravel(), jnp)
         state = state._replace(return_moments=moments, running_returns=running)
-        # Sums that hardly vary must not make the rewards huge. Clipping would erase their order.
-        spread = moments._replace(var=jnp.maximum(moments.var, (moments.mean / 10) ** 2))
-        return state, batch.rewards * scale(spread)
+        return state._replace(largest_rewards=largest), rewards

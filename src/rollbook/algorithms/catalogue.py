@@ -10,6 +10,7 @@ from rollbook.networks.choices import Categorical
 from rollbook.networks.controls import Controls
 from rollbook.networks.encoder import parts_of
 from rollbook.networks.heads import head_for
+from rollbook.networks.observations import actor_space
 from rollbook.references import is_reference, remembered, resolve
 from rollbook.settings import ALGORITHMS
 
@@ -65,6 +66,7 @@ def _unmet(
     }
     if name in NEEDS and not any(met[need] for need in NEEDS[name]):
         return f"{' or '.join(NEEDS[name])}, not {actions}"
-    if name == "sac-ae" and not any(part.channels for part in parts_of(observations, None)):
+    parts = parts_of(actor_space(observations), None)
+    if name == "sac-ae" and not any(part.channels for part in parts):
         return f"images, not {observations}"
     return None

@@ -6,9 +6,10 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+from rollbook.networks.encoder import Encoder
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.batch import Batch
-from rollbook.settings import Settings
+from rollbook.settings import FIELDS, Settings
 
 # Waits for an update, and gives the numbers to log.
 Scalars = Callable[[], dict[str, float]]
@@ -46,10 +47,19 @@ class Pretraining(Protocol):
         """Learn before step 0. What `play` collects, one iteration a call, is not recorded."""
 
 
+def centred(batch: Batch, encoder: Encoder) -> Batch:
+    """The batch with `encoder.centred` observations, to pass to a compiled program."""
+    if not encoder.centred_parts:
+        return batch
+    moves = batch.transitions
+    moves = moves._replace(obs=encoder.centred(moves.obs), next_obs=encoder.centred(moves.next_obs))
+    return Batch(moves, lambda: batch.labels, batch.memory)
+
+
 def configured(kind: type[Configured], settings: Settings, **given: Any) -> Configured:
-    """A dataclass whose other fields are the settings of the same names.
+    """A dataclass whose other fields are the settings of the same names, or else their defaults.
 
     It holds no seed or path, so runs that agree on these fields share compiled programs.
     """
     names = {field.name for field in dataclasses.fields(kind)} - given.keys()  # type: ignore[arg-type]
-    return kind(**{name: getattr(settings, name) for name in names}, **given)
+    return kind(**{name: getattr(settings, name) for name in names & FIELDS.keys()}, **given)

@@ -14,8 +14,13 @@ import numpy as np
 
 from rollbook.algorithms.adam import Adam, joined
 from rollbook.algorithms.launching import compiled
-from rollbook.algorithms.learner import Scalars, configured
-from rollbook.algorithms.returns import running_returns
+from rollbook.algorithms.learner import Scalars, centred, configured
+from rollbook.algorithms.reward_scaling import (
+    largest_return_with,
+    largest_rewards_with,
+    no_largest_rewards,
+    reward_range,
+)
 from rollbook.algorithms.scalars import Packed
 from rollbook.algorithms.updates import Rule, Sample, Update, nets_in_pieces
 from rollbook.errors import InputError
@@ -33,8 +38,9 @@ class Scales(NamedTuple):
     """Replay keeps what the env gave, and these apply when it is sampled."""
 
     obs_moments: Moments | None
-    largest_return: Any  # The largest reward, or discounted sum of them, so far, or None.
+    largest_return: Any  # None if rewards are not scaled, as is `largest_rewards`.
     running_returns: Any
+    largest_rewards: Any
 
 
 class State(NamedTuple):
@@ -56,18 +62,14 @@ class Programs:
     @compiled
     def observe(self, scales: Scales, batch: Transitions) -> Scales:
         """The scales, with this batch taken in."""
-        moments, largest, running = scales
+        moments, largest, running, rewards = scales
         if moments is not None:
             features = self.rule.network.encoder(batch.obs, jnp)
             moments = moments.updated(features.vector, batch.valid.ravel(), jnp)
         if largest is not None:
-            # Values look past a time limit, so these sums run on through it too.
-            returns, running = running_returns(
-                batch.rewards, batch.terminated, batch.valid, running, self.gamma
-            )
-            sizes = jnp.abs(jnp.stack([returns, jnp.where(batch.valid, batch.rewards, 0)]))
-            largest = jnp.maximum(largest, sizes.max())
-        return Scales(moments, largest, running)
+            rewards = largest_rewards_with(rewards, batch)
+            largest, running = largest_return_with(batch, rewards, largest, running, self.gamma)
+        return Scales(moments, largest, running, rewards)
 
     @compiled
     def learn(
@@ -75,8 +77,6 @@ class Programs:
     ) -> tuple[Any, Packed]:
         """`counts` is (updates before, updates now, progress). Returns the statistics' sums."""
         (first, count, progress), encoder = counts, self.rule.network.encoder
-        largest = scales.largest_return
-        reward_scale = 1 if largest is None else jnp.where(largest > 0, LARGEST_RETURN / largest, 1)
 
         @jax.jit  # Traced once, for its shapes and for the loop.
         def step(nets: Any, number: jax.Array) -> tuple[Any, Packed]:
@@ -86,7 +86,7 @@ class Programs:
                 normalised(encoder.join(side.obs, jnp), scales.obs_moments, jnp)
                 for side in (start, end)
             )
-            moves = features, start.actions, draw.rewards * reward_scale, draw.discounts
+            moves = features, start.actions, draw.rewards, draw.discounts
             sample = Sample(*moves, next_features, start.masks, end.masks, start.extras, normal)
             update = Update(first + number, progress, self.adam, self.tau, self.target_every)
             nets, statistics = self.rule.step(nets, sample, update)
@@ -127,7 +127,8 @@ class OffPolicy:
     def init(self, rng: np.random.Generator, num_envs: int) -> State:
         moments = self.rule.network.first_moments(self.settings.normalise_obs)
         largest = np.float32(0) if self.settings.normalise_reward else None
-        scales = Scales(moments, largest, np.zeros(num_envs, np.float32))
+        rewards = no_largest_rewards() if self.settings.normalise_reward else None
+        scales = Scales(moments, largest, np.zeros(num_envs, np.float32), rewards)
         return State(self.rule.init(rng), scales, np.int64(0), np.int64(0), np.float64(0))
 
     def policy(self, state: State) -> Policy:
@@ -166,6 +167,7 @@ class OffPolicy:
 
     def remember(self, state: State, batch: Batch, extras: Any = None) -> tuple[State, Scalars]:
         """`extras` are more [time, env] arrays to keep. The scalars name what is not finite."""
+        batch = centred(batch, self.rule.network.encoder)
         if self.settings.normalise_obs or self.settings.normalise_reward:
             state = state._replace(scales=self.programs.observe(state.scales, batch.transitions))
         finite = self.replay.add(batch, extras)
@@ -176,8 +178,10 @@ class OffPolicy:
     ) -> tuple[State, Scalars]:
         settings, size, reports = self.settings, self._launch_size, []
         nets, shape = state.nets, (size, settings.batch_size)
+        bounds, reward_scale = self._reward_scaling(state.scales) if count else (None, 1.0)
         for done in range(0, count, size):
-            draws = self.replay.draw(rng, shape, settings.n_step, settings.gamma)
+            draws = self.replay.draw(rng, shape, settings.n_step, settings.gamma, bounds)
+            draws = draws._replace(rewards=draws.rewards * np.float32(reward_scale))
             noise = rng.standard_normal(
                 (size, self.rule.draws, settings.batch_size, self.rule.network.head.size),
                 np.float32,
@@ -197,3 +201,11 @@ class OffPolicy:
             return total.read(count) | {"charts/learning_rate": self.programs.adam.rate(progress)}
 
         return state._replace(nets=nets, updates=state.updates + count), scalars
+
+    def _reward_scaling(self, scales: Scales) -> tuple[tuple[float, float] | None, float]:
+        """The bounds to clip rewards to if there are outliers, and the factor to scale them by."""
+        if scales.largest_return is None:
+            return None, 1.0
+        rewards = np.asarray(scales.largest_rewards)
+        low, high, size = map(float, reward_range(rewards, np.asarray(scales.largest_return), np))
+        return (low, high) if rewards[0] > -low else None, LARGEST_RETURN / size if size else 1.0

@@ -18,7 +18,8 @@ from rollbook.algorithms.adam import Adam, Fit
 from rollbook.algorithms.advantages import ActorCritic, Samples, State
 from rollbook.algorithms.fitting import Objective, Schedule, Statistics, schedule
 from rollbook.algorithms.launching import compiled, side_by_side
-from rollbook.algorithms.learner import Scalars, configured
+from rollbook.algorithms.learner import Scalars, centred, configured
+from rollbook.algorithms.reward_scaling import no_largest_rewards
 from rollbook.algorithms.scalars import Packed
 from rollbook.algorithms.slicing import flat, slice_limit
 from rollbook.networks.encoder import Features
@@ -82,6 +83,7 @@ class OnPolicy:
             nets.network.first_moments(self.normalise_obs),
             Moments.empty(()) if self.normalise_reward else None,
             np.zeros(num_envs, np.float32),
+            no_largest_rewards() if self.normalise_reward else None,
         )
 
     def policy(self, state: State) -> Policy:
@@ -95,6 +97,7 @@ class OnPolicy:
     def update(
         self, state: State, batch: Batch, rng: np.random.Generator, progress: float
     ) -> tuple[State, Scalars]:
+        batch = centred(batch, self.nets.network.encoder)
         valid, recurrent = batch.transitions.valid, batch.memory is not None
         starts = batch.labels.t == 0 if recurrent else None
         moved, samples, explained = self.nets.prepare(

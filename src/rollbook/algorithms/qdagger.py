@@ -95,8 +95,9 @@ class QDagger:
     def _advice(self, state: State, batch: Batch) -> tuple[Any, Any]:
         """The teacher sees each transition once, and its logits are kept in the replay buffer."""
         teacher, starts = self.teacher, batch.labels.t == 0
+        obs = teacher.program.encoder.centred(batch.transitions.obs)
         logits, memory = teacher_logits(
-            teacher.program, teacher.params, batch.transitions.obs, state.teacher_memory, starts
+            teacher.program, teacher.params, obs, state.teacher_memory, starts
         )
         of_values = isinstance(teacher.program.head, Greedy)
         return logits / self.student.settings.temperature if of_values else logits, memory

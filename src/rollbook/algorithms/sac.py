@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from rollbook.algorithms.adam import Fit
+from rollbook.algorithms.adam import Adam, Fit
 from rollbook.algorithms.ddpg import regression
 from rollbook.algorithms.fitting import Statistics
 from rollbook.algorithms.learner import configured
@@ -59,6 +59,9 @@ class SAC:
         """One for each of the critic's weights, or None for the run's `tau`."""
         return None
 
+    def alpha_optimiser(self, adam: Adam) -> Adam:
+        return adam
+
     def init(self, rng: np.random.Generator) -> Any:
         actor = self.actor_layout.pack(self.network.layout.unpack(self.network.init(rng)))
         critic = Followed.of(self.critic.init(rng, output_gain=0.01))
@@ -88,7 +91,8 @@ class SAC:
             actor, report = update.descend(actor_loss, self.actor_layout, nets.actor)
             # The gradient of log(alpha) (H - H_target).
             surplus = report[1:] - self.wanted_entropy(sample)
-            return actor, update.adam.step(nets.log_alpha, surplus, update.progress), report
+            optimiser = self.alpha_optimiser(update.adam)
+            return actor, optimiser.step(nets.log_alpha, surplus, update.progress), report
 
         unchanged = nets.actor, nets.log_alpha, nets.report
         actor, log_alpha, report = update.every(self.policy_delay, improved, unchanged)

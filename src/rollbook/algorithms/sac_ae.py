@@ -4,7 +4,7 @@ The critic's encoder also learns to reconstruct its images. The actor borrows it
 never trains them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollbook.algorithms import sac
-from rollbook.algorithms.adam import Fit
+from rollbook.algorithms.adam import Adam, Fit
 from rollbook.algorithms.fitting import Statistics
 from rollbook.algorithms.launching import compiled
 from rollbook.algorithms.off_policy import OffPolicy
@@ -64,6 +64,10 @@ class SACAE(sac.SAC):
     def taus(self) -> Any:
         in_encoder = jnp.arange(self.critic.layout.size) < self.encoder_layout.size
         return jnp.where(in_encoder, self.encoder_tau, self.tau)
+
+    def alpha_optimiser(self, adam: Adam) -> Adam:
+        """The paper tunes the temperature at 1e-4, beside 1e-3 for the networks."""
+        return replace(adam, learning_rate=adam.learning_rate / 10, b1=0.5)
 
     def init(self, rng: np.random.Generator) -> Nets:
         adam = Fit.of(

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,12 +93,16 @@ def _check(policy: Any) -> None:
 
 def _write(interface: Interface, path: Path) -> Exported:
     from rollbook.exporting.checking import BATCH_SIZES, largest_difference
-    from rollbook.exporting.graph import model_of
+    from rollbook.exporting.graph import model_of, scaled
     from rollbook.exporting.tracing import traced
 
     examples = interface.examples(np.random.default_rng(0), 1)
     results = interface(examples, np)
-    inputs, revealed = traced(lambda given: interface(given, _NativeLayers()), examples, results)
+    function = partial(interface.in_32_bits, xp=_NativeLayers())
+    inputs, revealed = traced(function, examples, results, interface.origins)
+    if scaling := interface.float64_scaling:
+        actions, like = revealed["actions"]
+        revealed = {**revealed, "actions": (scaled(actions, scaling), like)}
     outputs = {name: port for name, port in revealed.items() if name != HEAD_INPUTS}
     model = model_of(inputs, outputs)
     model.producer_name, model.producer_version = "rollbook", __version__

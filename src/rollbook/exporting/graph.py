@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from rollbook.episodes.table import Array
+from rollbook.networks.controls import Scaling
 
 # Programs are traced at this batch size, a prime that no layer has for its width, and an axis whose
 # length it divides becomes dynamic. Unlike JAX's symbolic shapes, this lets a network say `len(x)`.
@@ -50,6 +51,11 @@ def transposed(x: Node, order: Sequence[int]) -> Node:
     if x.op == "Transpose":
         x, order = x.inputs[0], [x.attributes["perm"][axis] for axis in order]
     return x if order == sorted(order) else apply("Transpose", x, perm=order)
+
+
+def scaled(actions: Node, scaling: Scaling) -> Node:
+    middle, half, low, high = map(constant, scaling)
+    return apply("Min", apply("Max", apply("Add", middle, apply("Mul", half, actions)), low), high)
 
 
 def is_dynamic(length: int) -> bool:

@@ -8,8 +8,9 @@ import numpy as np
 
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
-from rollbook.networks.controls import Controls
+from rollbook.networks.controls import Controls, Scaling
 from rollbook.networks.encoder import Part
+from rollbook.networks.observations import Centred
 from rollbook.networks.policy import Policy
 from rollbook.trees import tree_map
 
@@ -36,6 +37,9 @@ class Interface:
         self._parts = {".".join(map(str, ("obs", *p.path))): p for p in network.encoder.parts}
         if len(self._parts) < len(network.encoder.parts):
             raise InputError("two parts of the observation would have one name; rename a key")
+        self.origins = {k: p.origin_array for k, p in self._parts.items() if any(p.origin)}
+        wide = not self.discrete and network.head.dtype == "float64"
+        self.float64_scaling: Scaling | None = network.head.scaling if wide else None
         self._mask_parts = [k for k, p in self._parts.items() if p.path[:1] == ("action_mask",)]
         if action_mask is None:
             action_mask = policy.masked and self.discrete and not self._mask_parts
@@ -43,6 +47,15 @@ class Interface:
 
     def __call__(self, inputs: Mapping[str, Any], xp: Any, noise: Any = None) -> dict[str, Any]:
         """With no `noise`, the best actions."""
+        outputs = self._unscaled(inputs, xp, noise)
+        return outputs | {"actions": self.network.head.to_env(outputs["actions"], xp)}
+
+    def in_32_bits(self, inputs: Mapping[str, Array], xp: Any) -> dict[str, Array]:
+        """The part that JAX can trace: after `origins`, and before any `float64_scaling`."""
+        centred = {**inputs, **{name: Centred(inputs[name]) for name in self.origins}}
+        return self._unscaled(centred, xp) if self.float64_scaling else self(centred, xp)
+
+    def _unscaled(self, inputs: Mapping[str, Any], xp: Any, noise: Any = None) -> dict[str, Any]:
         head = self.network.head
         (actions, head_inputs), state = replace(self.network, head=_Revealing(head)).sample(
             self._params,
@@ -54,7 +67,7 @@ class Interface:
             xp,
         )
         memory = {} if state is None else {"next_state": state}
-        return {"actions": head.to_env(actions, xp), **memory, HEAD_INPUTS: head_inputs}
+        return {"actions": actions, **memory, HEAD_INPUTS: head_inputs}
 
     def examples(self, rng: np.random.Generator, count: int) -> dict[str, Array]:
         """A random batch of inputs, in the types that the file takes."""
@@ -83,6 +96,8 @@ class Interface:
             values, own = rng.standard_t(2, shape), slice(start, start + part.size)
             if "obs_mean" in self._params:
                 values = values / self._params["obs_scale"][own] + self._params["obs_mean"][own]
+        if any(part.origin):
+            return np.asarray(values.astype(part.origin_array.dtype) + part.origin_array.ravel())
         if part.in_bytes:
             return np.asarray(values.round().clip(0, 255), np.uint8)
         return values.astype(np.float32)

@@ -26,21 +26,29 @@ CALLS = {
 
 
 def traced(
-    function: Callable[[Any], Any], inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+    function: Callable[[Any], Any],
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    origins: Mapping[str, Array],
 ) -> tuple[Ports, Ports]:
-    """`function` maps arrays like `inputs` to arrays like `outputs`, each by name."""
+    """`function` maps arrays like `inputs` to arrays like `outputs`, each by name.
+
+    An input that has an origin reaches it as float32, with that origin subtracted.
+    """
     shaped: Any = jax.ShapeDtypeStruct
     narrowed = jax.dtypes.canonicalize_dtype
-    shapes = {k: shaped((BATCH, *v.shape[1:]), narrowed(v.dtype)) for k, v in inputs.items()}
+    types = {k: np.float32 if k in origins else narrowed(v.dtype) for k, v in inputs.items()}
+    shapes = {k: shaped((BATCH, *v.shape[1:]), types[k]) for k, v in inputs.items()}
     try:
         program, results = jax.make_jaxpr(function, return_shape=True)(shapes)
     except (TypeError, IndexError) as error:  # The bases of JAX's errors.
         raise InputError(f"the network cannot be traced: {str(error).splitlines()[0]}") from error
     given = {name: Node("Input") for name in inputs}
     batch = apply("Shape", next(iter(given.values())), end=1)
+    centred = given | {k: apply("Sub", given[k], constant(v)) for k, v in origins.items()}
     # JAX flattens a dict in the order of its keys, and narrows 64-bit types.
     operands = [
-        _converted(given[name], inputs[name].dtype, seen.dtype)
+        _converted(centred[name], inputs[name].dtype, seen.dtype)
         for name, seen in zip(sorted(inputs), program.in_avals, strict=True)
     ]
     made = dict(zip(sorted(results), _translated(program, operands, batch), strict=True))

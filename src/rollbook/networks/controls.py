@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,15 @@ from rollbook.networks.layout import Params, Shapes
 
 LOG_STD_RANGE = -5.0, 2.0
 LOG_ROOT_TAU = math.log(2 * math.pi) / 2
+
+
+class Scaling(NamedTuple):
+    """An env's action is `middle + half * action`, clipped to `low` and `high`."""
+
+    middle: Array
+    half: Array
+    low: Array
+    high: Array
 
 
 @dataclass(frozen=True)
@@ -41,21 +50,28 @@ class Controls:
         return np.asarray(np.abs([self.low, self.high]).max(axis=0) < 1e30).reshape(self.shape)
 
     def to_env(self, actions: Any, xp: Any) -> Any:
-        middle, half, low, high = self._bounds
+        middle, half, low, high = self.scaling if xp is np else self._float32_scaling
         actions = xp.minimum(xp.maximum(middle + half * actions, low), high)
         return actions.astype(self.dtype, copy=False) if xp is np else actions
 
     @cached_property
-    def _bounds(self) -> tuple[Array, ...]:
+    def scaling(self) -> Scaling:
+        """In float64 for a float64 space, whose bounds may have no float32 between them."""
+        return self._scaling_in(np.float64) if self.dtype == "float64" else self._float32_scaling
+
+    @cached_property
+    def _float32_scaling(self) -> Scaling:
+        return self._scaling_in(np.float32)
+
+    def _scaling_in(self, dtype: type[np.floating]) -> Scaling:
         exact = np.array([self.low, self.high]).reshape(2, *self.shape)
         with np.errstate(over="ignore"):
-            low, high = exact.astype(np.float32)
-        # Rounded inwards, so that a float64 space contains every action.
-        low = np.where(low < exact[0], np.nextafter(low, np.float32(np.inf)), low)
-        high = np.where(high > exact[1], np.nextafter(high, np.float32(-np.inf)), high)
-        start = np.where(self.bounded, low, np.float32(-1))
-        stop = np.where(self.bounded, high, np.float32(1))
-        return (start + stop) / 2, (stop - start) / 2, low, high
+            low, high = exact.astype(dtype)
+            # Rounded inwards, so that the space contains every action.
+            low = np.where(low < exact[0], np.nextafter(low, dtype(np.inf)), low)
+            high = np.where(high > exact[1], np.nextafter(high, dtype(-np.inf)), high)
+        start, stop = np.where(self.bounded, low, dtype(-1)), np.where(self.bounded, high, dtype(1))
+        return Scaling((start + stop) / 2, (stop - start) / 2, low, high)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,31 @@
 """Observations of any supported space, as a vector of features and any number of images."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, cast
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from rollbook.envs.batching import unsupported_observations
+from rollbook.episodes.table import Array
 from rollbook.errors import InputError
+from rollbook.networks.observations import (
+    Centred,
+    CentredBox,
+    FullyObserved,
+    KeyPath,
+    Observations,
+    Origin,
+    Space,
+    actor_space,
+    part_at,
+    with_origins,
+)
 
 MAX_FEATURES = 1 << 17
 MAX_IMAGE_VALUES = 1 << 22
@@ -28,12 +42,13 @@ class Features(NamedTuple):
 class Part:
     """One array of an observation. `choices` holds (first value, count) of each one-hot element."""
 
-    path: tuple[str | int, ...]
+    path: KeyPath
     shape: tuple[int, ...]
     choices: tuple[tuple[int, int], ...] = ()
     scale: float = 1.0
     channels: Literal["first", "last"] | None = None  # Only an image has any.
     in_bytes: bool = False  # Whether the env gives uint8.
+    origin: Origin = ()  # Subtracted in the env's own precision.
 
     @cached_property
     def size(self) -> int:
@@ -46,13 +61,23 @@ class Part:
         return self.size // (height * width), height, width
 
     def of(self, obs: Any) -> Any:
-        for key in self.path:
-            obs = obs[key]
-        return obs
+        return part_at(obs, self.path)
+
+    @cached_property
+    def origin_array(self) -> Array:
+        return np.resize(self.origin, self.shape)
+
+    def centred(self, values: Array | Centred, xp: ModuleType) -> Array:
+        """The values less their origin, in float32."""
+        if isinstance(values, Centred):
+            return values.values
+        x, origin = xp.asarray(values), self.origin_array
+        x = x.astype(int if x.dtype.kind in "iu" and origin.dtype.kind == "i" else float)
+        return cast(Array, (x - origin.astype(x.dtype)).astype(xp.float32))
 
     def rows(self, obs: Any, xp: Any) -> Any:
         """This part of the observations, with any number of leading axes made one."""
-        x = xp.asarray(self.of(obs))
+        x = self.centred(self.of(obs), xp) if self.origin else xp.asarray(self.of(obs))
         if self.channels is None:
             return x.reshape(-1, len(self.choices) or self.size)
         return (xp.moveaxis(x, -1, -3) if self.channels == "last" else x).reshape(-1, *self.planes)
@@ -75,7 +100,7 @@ class Encoder:
     @classmethod
     def of(cls, space: gymnasium.Space[Any], images: bool | None = None) -> "Encoder":
         """`images` says whether arrays shaped like images are such. By default, if bounded."""
-        encoder = cls(tuple(parts_of(space, images)))
+        encoder = cls(tuple(parts_of(actor_space(space), images)))
         if encoder.size > MAX_FEATURES or not any(part.size for part in encoder.parts):
             raise InputError(
                 f"the observation space {space} has {encoder.size:,} features; "
@@ -105,9 +130,26 @@ class Encoder:
     def _plain_size(self) -> int:
         """The size of an observation that is already its own features, or else 0."""
         first = self.parts[0]
-        return (
-            0 if first.path or first.choices or first.channels or first.scale != 1 else first.size
-        )
+        special = first.path or first.choices or first.channels or first.origin
+        return 0 if special or first.scale != 1 else first.size
+
+    @cached_property
+    def centred_parts(self) -> dict[KeyPath, Part]:
+        return {part.path: part for part in self.parts if part.origin}
+
+    def centred(self, obs: Observations) -> Observations:
+        """Observations for a compiled program, which would round them before centring them."""
+
+        def visit(node: object, path: KeyPath) -> object:
+            if isinstance(node, Mapping):
+                return {key: visit(item, (*path, key)) for key, item in node.items()}
+            if isinstance(node, tuple):
+                return tuple(visit(item, (*path, key)) for key, item in enumerate(node))
+            if isinstance(node, np.ndarray) and (part := self.centred_parts.get(path)):
+                return Centred(part.centred(node, np))
+            return node
+
+        return cast(Observations, visit(obs, ())) if self.centred_parts else obs
 
     def __call__(self, obs: Any, xp: Any) -> Features:
         if size := self._plain_size:  # The usual case, and the one to keep quick.
@@ -143,7 +185,17 @@ class Encoder:
             raise InputError(f"the observation's parts have different batch sizes: {sorted(found)}")
         return found.pop()
 
-    def fits(self, space: gymnasium.Space[Any]) -> bool:
+    def fits(self, space: Space) -> bool:
+        return self._reads_all_of(actor_space(space)) or self._reads_all_of(space)
+
+    def view_of(self, space: Space) -> Space:
+        """An env's space, marked so that `Encoder.of` reads it as this encoder does."""
+        space = with_origins(space, {path: p.origin for path, p in self.centred_parts.items()})
+        if isinstance(space, spaces.Dict) and not self._reads_all_of(actor_space(space)):
+            return FullyObserved(space.spaces)
+        return space
+
+    def _reads_all_of(self, space: Space) -> bool:
         theirs = list(parts_of(space, bool(self.images)))
         return len(theirs) == len(self.parts) and all(
             (a.path, a.shape, a.choices) == (b.path, b.shape, b.choices)
@@ -158,7 +210,7 @@ def pixels(image: Any, scale: float, xp: Any) -> Any:
 
 
 def parts_of(
-    space: gymnasium.Space[Any], images: bool | None, path: tuple[str | int, ...] = ()
+    space: gymnasium.Space[Any], images: bool | None, path: KeyPath = ()
 ) -> Iterator[Part]:
     if isinstance(space, spaces.Dict):
         for key in sorted(space.spaces):
@@ -177,15 +229,17 @@ def parts_of(
         raise unsupported_observations(space)
 
 
-def _array_part(space: Any, images: bool | None, path: tuple[str | int, ...]) -> Part:
+def _array_part(space: Any, images: bool | None, path: KeyPath) -> Part:
     shape, bound = tuple(map(int, space.shape)), 1.0
     if isinstance(space, spaces.Box):
         bound = max(-float(space.low.min(initial=0)), float(space.high.max(initial=0)))
     in_bytes, bounded = space.dtype == np.uint8 and bound == 255, 0 < bound < 1e6
     part = Part(path, shape, scale=1 / 255 if in_bytes else 1.0, in_bytes=space.dtype == np.uint8)
+    part = replace(part, origin=space.origin) if isinstance(space, CentredBox) else part
     grey = len(shape) == 2 and (images or (in_bytes and min(shape) >= MIN_GREY_SIDE))
     if not (bounded if images is None else images) or not (grey or len(shape) in (3, 4)):
         return part
     last = not grey and shape[-1] <= shape[-3]
     image = replace(part, scale=1 / bound if bounded else 1.0, channels="last" if last else "first")
+    image = replace(image, origin=())
     return image if min(image.planes[1:]) >= MIN_IMAGE_SIDE else part

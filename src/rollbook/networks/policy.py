@@ -140,12 +140,16 @@ class PolicyNetwork:
             )
         if network is not None and not data.get("custom"):
             raise InputError("network= cannot take effect: this policy has one of Rollbook's")
-        encoder = Encoder(tuple(Part(**part) for part in data["encoder"]["parts"]))
+        encoder = encoder_from_json(data)
         cnns = tuple(CNN(**cnn) for cnn in data.get("cnns", ()))
         custom = None if network is None else Custom(network, encoder)
         torso = Torso(encoder.size, cnns, custom, data.get("lstm", 0))
         head = heads.KINDS[data["head_kind"]](**data["head"])
         return cls(encoder, torso, MLP(**data["body"]), head)
+
+
+def encoder_from_json(network: dict[str, Any]) -> Encoder:
+    return Encoder(tuple(Part(**part) for part in _frozen(network["encoder"]["parts"])))
 
 
 def _frozen(value: Any) -> Any:
@@ -236,6 +240,7 @@ class Policy(TraceableActor):
             starts = to_host(starts)
         if not self._in_jax:
             return self.program.sample(self._on_host, obs, state, starts, mask, noise, np)
+        obs = self.program.encoder.centred(obs)
         inputs = obs, state, starts if self.stateful else None, mask, noise
         actions, state = _compiled_sample()(self.program, self._on_device, *inputs)
         return np.asarray(actions), state

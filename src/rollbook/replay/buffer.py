@@ -131,16 +131,26 @@ class Replay:
         return finite
 
     def draw(
-        self, rng: np.random.Generator, shape: tuple[int, ...], n_step: int, gamma: float
+        self,
+        rng: np.random.Generator,
+        shape: tuple[int, ...],
+        n_step: int,
+        gamma: float,
+        reward_bounds: tuple[float, float] | None = None,
     ) -> Draws:
         """Uniformly. A run stops short at an episode's end, and at the newest transition."""
+
+        def rewards_at(slots: Array) -> Array:
+            rewards: Array = self.rewards[slots]
+            return rewards.clip(*reward_bounds) if reward_bounds else rewards
+
         first = last = rng.integers(self.oldest, self.added, shape) % self.capacity
-        rewards, discounts = self.rewards[first], np.full(shape, gamma, np.float32)
+        rewards, discounts = rewards_at(first), np.full(shape, gamma, np.float32)
         for _ in range(n_step - 1):
             following = self.successors[last]
             more = following != NONE
             last = np.where(more, following % self.capacity, last)
-            rewards += more * discounts * self.rewards[last]
+            rewards += more * discounts * rewards_at(last)
             discounts = np.where(more, discounts * np.float32(gamma), discounts)
         frames = tuple(
             np.stack([each.numbers[first, 0], each.numbers[last, 1]], axis=-2) % each.room

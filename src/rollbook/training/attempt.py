@@ -5,6 +5,7 @@ import errno
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from rollbook.training.remembering import env_config_of, stored_config
 from rollbook.training.resuming import Resumption, Stored, UnusableError
 from rollbook.training.saver import Saver
 from rollbook.training.stopping import StopRequest
-from rollbook.training.tuned import sight_of
+from rollbook.training.tuned import SIGHTS, sight_of
 
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
@@ -58,23 +59,29 @@ class Attempt:
         stop_request.obey()
         return loop
 
+    def settings(self, sight: str = SIGHTS[0]) -> Settings:
+        first_steps = self.stored.first_steps if self.stored else None
+        return configure(self.algorithm, self.env, self.given, sight, first_steps)
+
     def _train(self, last: Resumption | None, stop_request: StopRequest, stack: ExitStack) -> Loop:
-        algorithm, settings = self.algorithm, configure(self.algorithm, self.env, self.given)
+        algorithm, settings = self.algorithm, self.settings()
         env_config, sinks = env_config_of(self.env, settings), chosen_sinks(settings.sinks)
         at = self._position(last, settings)
         keep_compiled_programs()
         maker = setup.EnvMaker(settings, stack)
         envs = maker.for_training(env_config)
-        algorithm.check_suits(envs.observation_space, envs.action_space)
-        sight = sight_of(encoder_for(envs.observation_space, settings.network))
-        settings = configure(algorithm, self.env, self.given, sight)
+        observations = setup.observation_space(envs, settings, last)
+        algorithm.check_suits(observations, envs.action_space)
+        sight = sight_of(encoder_for(observations, settings.network))
+        settings = self.settings(sight)
         settings = dataclasses.replace(settings, num_envs=envs.num_envs)
         config = stored_config(algorithm.name, self.env, settings, self.eval_env)
         evaluator = maker.evaluator(env_config, self.eval_env, envs)
         if evaluator and evaluator.envs is envs:
             settings = dataclasses.replace(settings, eval_every=0)
 
-        learner = setup.make_learner(algorithm, settings, envs)
+        learner_for = partial(setup.make_learner, algorithm, settings, actions=envs.action_space)
+        learner = learner_for(observations)
         init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)
         state = learner.init(init_rng, envs.num_envs)
         actor = learner.policy(state)
@@ -85,7 +92,7 @@ class Attempt:
         stack.enter_context(require("threadpoolctl", "train").threadpool_limits(1, "blas"))
         player = player_for(envs, actor)
         opening = Opening(learner, player, settings, play_rng, learn_rng)
-        begun = opening.restored(state, last) if last else opening.fresh(state, envs)
+        begun = opening.restored(state, last) if last else opening.fresh(state, envs, learner_for)
 
         name = without_folders(remembered(self.env))
         if settings.progress:
@@ -105,7 +112,7 @@ class Attempt:
         collector = Collector(player, tracker, play_rng)
         collector.note_start(begun.partial, begun.cut)
         saver = Saver(run.folder, settings.checkpoint_every, at.step, last and last.name)
-        parts = learner, begun.state, collector, evaluator, run, learn_rng, self.callback
+        parts = begun.learner, begun.state, collector, evaluator, run, learn_rng, self.callback
         loop = Loop(name, settings, *parts, stop_request, saver, at)
         if begun.offline:
             run.log(begun.offline())

@@ -14,20 +14,26 @@ import safetensors.numpy
 
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, NoRunError, unknown
+from rollbook.networks.encoder import Encoder
 from rollbook.networks.normaliser import Moments
-from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams
+from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams, encoder_from_json
 from rollbook.runs.folder import FORMAT_VERSION, PathLike, RunFolder, replacing
 from rollbook.runs.moving import PLACE, config_as_moved
 from rollbook.trees import tree_map
 
 RESUMABLE = "latest", "previous"
 NAMES = *RESUMABLE, "best"
+ADDED_STATE = (".largest_rewards",)  # Checkpoints of 0.3.0 lack these, so they start afresh.
 
 
 class Checkpoint(NamedTuple):
     path: Path
     arrays: dict[str, Array]
     about: dict[str, Any]
+
+    @property
+    def encoder(self) -> Encoder:
+        return encoder_from_json(self.about["network"])
 
     def policy(self, own_network: Any = None) -> Policy:
         network = PolicyNetwork.from_json(self.about["network"], own_network)
@@ -59,7 +65,8 @@ class Checkpoint(NamedTuple):
     def learner_state(self, like: Any) -> Any:
         """The saved state, in the structure of `like`."""
         names = [name for name, _ in _named("learner", like)]
-        saved = {name for name in self.arrays if name.startswith("learner.")}
+        stored = {k: v for k, v in _named("learner", like) if k.endswith(ADDED_STATE)} | self.arrays
+        saved = {name for name in stored if name.startswith("learner.")}
         if differing := sorted(saved.symmetric_difference(names)):
             part = differing[0].partition(".")[2]
             raise InputError(
@@ -69,7 +76,7 @@ class Checkpoint(NamedTuple):
             if name.endswith(".weights") and array.shape != self.arrays[name].shape:
                 part = name.partition(".")[2]
                 raise InputError(f"{self.path} had another algorithm: its {part} do not fit")
-        arrays = iter(self.arrays[name] for name in names)
+        arrays = iter(stored[name] for name in names)
         return tree_map(lambda _: next(arrays), like)
 
 

@@ -1,5 +1,6 @@
 """Bringing the learner and the envs to an attempt's first step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from rollbook.algorithms.learner import Learner, Pretraining, Scalars
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.episodes.table import Array
+from rollbook.networks.observations import Space, first_origins, with_origins
 from rollbook.rollouts.players import Player
 from rollbook.settings import Settings
 from rollbook.training import setup
@@ -17,6 +19,7 @@ TRAINING_STREAM = 1
 
 
 class Beginning(NamedTuple):
+    learner: Learner
     state: Any
     partial: Array | None
     cut: Array | None = None  # Envs whose open episodes could not be brought back.
@@ -35,14 +38,19 @@ class Opening:
     def seed(self) -> int:
         return first_seed(self.settings.seed, TRAINING_STREAM)
 
-    def fresh(self, state: Any, envs: Envs) -> Beginning:
-        learner, offline = self.learner, None
-        state = setup.with_first_weights(learner, state, self.settings, envs)
-        if isinstance(learner, Pretraining):
-            play = setup.rehearsal(envs, self.settings, self.play_rng)
-            state, offline = learner.pretrain(state, play, self.learn_rng)
+    def fresh(self, state: Any, envs: Envs, learner_for: Callable[[Space], Learner]) -> Beginning:
+        learner, settings, offline = self.learner, self.settings, None
+        state = setup.with_first_weights(learner, state, settings, envs)
         partial = self.player.reset(learner.policy(state), self.seed, seed_each_episode=False)
-        return Beginning(state, partial, offline=offline)
+        if settings.init_from is None:
+            space, first = envs.observation_space, self.player.observations()
+            if origins := first_origins(space, first, centre=settings.normalise_obs):
+                learner = learner_for(with_origins(space, origins))  # Its state stays the same.
+        if isinstance(learner, Pretraining):
+            play = setup.rehearsal(envs, settings, self.play_rng)
+            state, offline = learner.pretrain(state, play, self.learn_rng)
+            partial = self.player.reset(learner.policy(state), self.seed, seed_each_episode=False)
+        return Beginning(learner, state, partial, offline=offline)
 
     def restored(self, like: Any, last: Resumption) -> Beginning:
         data, step = last.snapshot.data, last.checkpoint.about["step"]
@@ -57,4 +65,4 @@ class Opening:
         seed = first_seed(self.seed, step) if step else self.seed
         actor = self.learner.policy(state)
         cut, partial = self.player.restore(actor, data["collector"]["player"], seed)
-        return Beginning(state, partial, cut if step else None)
+        return Beginning(self.learner, state, partial, cut if step else None)

@@ -15,13 +15,16 @@ from rollbook.envs.normalisers import refuse_normalisers
 from rollbook.envs.protocol import Envs, first_seed
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError, NonFiniteError, require
+from rollbook.networks.observations import Space
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.batch import Batch
 from rollbook.rollouts.collector import Collector, player_for, refuse_team
 from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
+from rollbook.rollouts.global_rngs import preserved_global_rngs
 from rollbook.settings import Settings
 from rollbook.training import checkpoints, checks
 from rollbook.training.faults import bad_input
+from rollbook.training.resuming import Resumption
 
 NUM_ENVS = 8
 REHEARSAL_STREAM = 3
@@ -66,19 +69,30 @@ class EnvMaker:
             env_config = EnvConfig(eval_env, columns=env_config.columns)
         elif eval_env is not None:
             env_config = dataclasses.replace(env_config, env=eval_env)
-        envs = self._open(env_config, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
+        with preserved_global_rngs():
+            envs = self._open(env_config, None, min(settings.eval_episodes, DEFAULT_NUM_ENVS))
         self._stack.callback(envs.close)
         return Evaluator(envs, env_config.columns, settings.step_cap)
 
 
-def make_learner(algorithm: Algorithm, settings: Settings, envs: Envs) -> Learner:
+def make_learner(
+    algorithm: Algorithm, settings: Settings, observations: Space, actions: Space
+) -> Learner:
     if isinstance(settings.teacher, str):
         teacher = checkpoints.load(settings.teacher).trusted_policy()
         settings = dataclasses.replace(settings, teacher=teacher)
-    spaces = envs.observation_space, envs.action_space
-    check_arguments(algorithm.create, settings, *spaces)
-    learner: Learner = algorithm.create(settings, *spaces)
+    check_arguments(algorithm.create, settings, observations, actions)
+    learner: Learner = algorithm.create(settings, observations, actions)
     return learner
+
+
+def observation_space(envs: Envs, settings: Settings, last: Resumption | None) -> Space:
+    """Stored weights go on reading the observations as they did when they were trained."""
+    if last:
+        return last.checkpoint.encoder.view_of(envs.observation_space)
+    if settings.init_from is not None:
+        return checkpoints.load(settings.init_from).encoder.view_of(envs.observation_space)
+    return envs.observation_space
 
 
 def with_first_weights(learner: Learner, state: Any, settings: Settings, envs: Envs) -> Any:

@@ -73,12 +73,8 @@ def train(
         loop = attempt(None)
     else:
         config = stored.manifest["config"]
-        # A short run brings this default forward, and keeps it when it is extended.
-        as_begun = configure(algorithm, env, given | {"steps": stored.first_steps})
-        if config.get("learning_starts") == as_begun.learning_starts:
-            given["learning_starts"] = as_begun.learning_starts
         # Whether the env gives images is not known until it is made.
-        readings = (configure(algorithm, env, given, sight) for sight in SIGHTS)
+        readings = map(attempt.settings, SIGHTS)
         stored.check_same_run(*(stored_config(algorithm.name, env, r, eval_env) for r in readings))
         if stored.finished and settings.steps <= stored.steps:
             checkpoint = checkpoints.load(folder.path)
@@ -87,7 +83,9 @@ def train(
         given["num_envs"] = config["num_envs"]
         loop = from_last_good(stored, attempt)
     run = loop.run
-    evaluation = loop.evaluation if loop.evaluation or not stored else _last_evaluation(run.path)
+    evaluation = loop.evaluation
+    if evaluation is None and stored:
+        evaluation = _last_evaluation(run.path)
     return Result(run.path, run.step, loop.policy, evaluation, run.first_step if stored else None)
 
 
@@ -108,7 +106,8 @@ def resume(run: PathLike, *, callback: Callback | None = None, **keywords: Any) 
 
 def _last_evaluation(path: Path) -> Episodes | None:
     played = read(path).evaluations
-    return played.where(evaluation=played["evaluation"][-1]) if len(played) else None
+    numbers = [table["evaluation"][-1] for table in (played, played.excluded) if len(table)]
+    return played.where(evaluation=max(numbers)) if numbers else None
 
 
 def _usual_folder(algorithm: Algorithm, env: Any, seed: int) -> Path:

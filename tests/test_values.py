@@ -385,7 +385,7 @@ def test_a_worker_keeps_trainings_global_generators_through_an_evaluation():
         for key in range(1 + evaluated):
             worker.open(key, EnvConfig(GlobalDice), None, [], 1, for_training=key == 0)
             worker.reset(key, actor, key, 0, each_episode=key == 1)
-            worker.play(key, actor, [None] * 3, None, False)
-        return worker.play(0, actor, [None] * 3, None, False).steps.reward.tolist()
+            worker.play(key, actor, [None] * 3, None, True)
+        return worker.play(0, actor, [None] * 3, None, True).steps.reward.tolist()
 
     assert rewards(evaluated=True) == rewards(evaluated=False)

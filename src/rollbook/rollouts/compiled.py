@@ -26,6 +26,9 @@ class CompiledPlayer(Player):
         count = self._envs.num_envs
         self._carry = (*self._envs.reset(seed), actor.initial_state(count), np.ones(count, bool))
 
+    def observations(self) -> Any:
+        return self._carry[1]
+
     def saved(self) -> Any:
         if not self._envs.pure:
             return None

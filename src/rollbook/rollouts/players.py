@@ -72,6 +72,10 @@ class Player(ABC):
         With `wanted`, an env's rows mean nothing unless it is wanted and has no whole episode yet.
         """
 
+    @abstractmethod
+    def observations(self) -> Any:
+        """What the first envs, or all of them, will act on next."""
+
     def saved(self) -> Any:
         """A dict of data and arrays from which `restore` goes on, or None if it cannot."""
         return None
@@ -101,6 +105,9 @@ class HostPlayer(Player):
         self._begin(actor, start)
         if seed_each_episode:  # Only training is ever resumed.
             self._history = None
+
+    def observations(self) -> Any:
+        return self._obs
 
     def saved(self) -> Any:
         if not self._history:

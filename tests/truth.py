@@ -156,6 +156,8 @@ def track(setup, env):
             elif setup.loop in ("resets", "masked") and rng.random() < 0.06:
                 first = np.arange(setup.num_envs) == 0
                 reset(first if masks and setup.loop == "masked" else None)
+            if rng.random() < 0.05:
+                run.flush()
     check_stored(data := rb.read("run"))
     assert data.books.clock == STEPS * setup.num_envs
     check_stream(setup, data.episodes, setup.logs, by_loop=True)

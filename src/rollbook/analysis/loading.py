@@ -113,11 +113,9 @@ def survey(name: str, path: Path, measure: Measure) -> Entry:
 
 
 def _cut_short(data: RunData, measure: Measure) -> int:
-    rows = to_rows(data.table("excluded", columns=["step", "reason", "evaluation"]))
-    cut = (np.isnan(rows["evaluation"]) != measure.evaluations) & (rows["reason"] == "cut")
-    if not measure.evaluations:
-        cut &= rows["step"] < data.state.step - sum(each.num_envs for each in data.state.sources)
-    return int(cut.sum())
+    steps = _excluded(data, measure, "cut", "step")
+    last_row = data.state.step - sum(each.num_envs for each in data.state.sources)
+    return len(steps) if measure.evaluations else int((steps < last_row).sum())
 
 
 def _was_extended(data: RunData) -> bool:
@@ -141,7 +139,14 @@ def samples(data: RunData, measure: Measure) -> Samples:
         table = "evaluations" if measure.evaluations else "episodes"
         rows = to_rows(data.table(table, columns=list({"step", axis})))
         x, steps = rows[axis], rows["step"]
-        values, invalid = _numbers(data, table, measure.metric), _invalid(data, measure, axis)
+        values, invalid = (
+            _numbers(data, table, measure.metric),
+            _excluded(data, measure, "invalid", axis),
+        )
+        if measure.evaluations:  # If one episode never ended, the others are the short ones.
+            numbers = data.table(table, columns=["evaluation"])["evaluation"].to_numpy()
+            whole = ~np.isin(numbers, _excluded(data, measure, "cut", "evaluation"))
+            x, steps, values = x[whole], steps[whole], values[whole]
     if not len(x):
         raise UnusableError(f"no {measure.episodes}")
     if np.isnan(x).any():
@@ -178,7 +183,7 @@ def _numbers(data: RunData, table: str, metric: str) -> Array:
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
 
 
-def _invalid(data: RunData, measure: Measure, axis: str) -> Array:
-    rows = to_rows(data.table("excluded", columns=[axis, "reason", "evaluation"]))
+def _excluded(data: RunData, measure: Measure, reason: str, column: str) -> Array:
+    rows = to_rows(data.table("excluded", columns=[column, "reason", "evaluation"]))
     ours = np.isnan(rows["evaluation"]) != measure.evaluations
-    return np.asarray(rows[axis][ours & (rows["reason"] == "invalid")])
+    return np.asarray(rows[column][ours & (rows["reason"] == reason)])

@@ -146,7 +146,11 @@ def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:
         ),
         "Steps are approximate": lambda result: result.run.approximate,
         f"Final scores leave out {invalid} with no finite {measure.name}": lambda r: r.invalid,
-        f"Scores leave out {cut} cut short by a reset or a resume": lambda r: r.run.cut,
+        (
+            f"Scores leave out whole evaluations, for {cut} that never ended"
+            if measure.evaluations
+            else f"Scores leave out {cut} cut short by a reset or a resume"
+        ): lambda result: result.run.cut,
         "No episode ended in the final window, so the last one before it stands in": (
             lambda result: result.stale
         ),

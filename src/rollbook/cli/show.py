@@ -60,7 +60,14 @@ class _Description:
         self.episodes = data.episodes_without(_unprinted(data, arguments))
         self.books = data.books_of(self.episodes)
         self.window_name, self.window = _window(self.episodes, data.state.iterations, arguments)
-        self.evaluations = list(filter(None, data.evaluations.group_by("evaluation").values()))
+        self.evaluations = [
+            (
+                (table or table.excluded).steps[0],
+                table["mode"][0] if table else None,
+                table.summary(),
+            )
+            for _, table in sorted(data.evaluations.group_by("evaluation").items())
+        ]
         events = data.folder.tensorboard
         self.command = tensorboard_command(events) if events.exists() else None
         self.means = data.scalars.get(origin.curve) if origin.curve else None
@@ -86,8 +93,8 @@ class _Description:
             "window": {"name": self.window_name, **self.window.summary().to_dict()},
             "smoothed_means": self.means and {"tag": origin.curve, **self.means._asdict()},
             "evaluations": [
-                {"step": table.steps[0], "mode": table["mode"][0], **table.summary().to_dict()}
-                for table in self.evaluations
+                {"step": step, "mode": mode, **summary.to_dict()}
+                for step, mode, summary in self.evaluations
             ],
             "books": self.books.to_dict(),
             "sources": data.state.sources,
@@ -121,8 +128,8 @@ class _Description:
         else:
             rows |= {"whole run": self.episodes.summary(), self.window_name: self.window.summary()}
             rows |= {f"  {column}": text for column, text in column_rows(self.window).items()}
-        for last in self.evaluations[-1:]:
-            rows["evaluation"] = f"{last.summary()} at step {last.steps[0]:,}, {last['mode'][0]}"
+        for step, mode, summary in sorted(self.evaluations, key=lambda each: each[0])[-1:]:
+            rows["evaluation"] = f"{summary} at step {step:,}" + f", {mode}" * bool(mode)
         if not origin.source or (books.balanced and not origin.curve):
             rows["books"] = _balance(books)
         elif total := books.finished:

@@ -82,7 +82,9 @@ def _compiled_patient(env: Any, adapter: str, env_config: EnvConfig) -> Patient:
         from rollbook.doctor.brax import BraxPatient
 
         env_config.refuse(AS_WRAPPED, "max_episode_steps", "action_repeat")
-        return BraxPatient(env_config.wrap(env))
+        patient = BraxPatient(env_config.wrap(env))
+        patient.has_raw_score = not list(walk(env))[1:]  # Training reads it beneath `wrappers`.
+        return patient
     ready = replace(env_config, env=env, env_kwargs={})
     return _as_rollbook_plays_it(open_envs(ready, NUM_ENVS, NUM_ENVS), env_config)
 

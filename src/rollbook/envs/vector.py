@@ -89,7 +89,8 @@ class VectorEnvAdapter(ABC):
         if any_of(done) and any_of(restarted := done & ~self.awaits_reset(done)):
             # The step's info is the reset's only if the episode's last has been set aside.
             own = step.info if infos.has_final_info(step.info) else {}
-            found.append((self.reset_info(own), restarted))
+            keeps = is_instance(self.core, "stable_baselines3", "DummyVecEnv", "SubprocVecEnv")
+            found.append((self.core.reset_infos if keeps else own, restarted))
         return found
 
     def awaits_reset(self, done: Array) -> Array:
@@ -117,10 +118,13 @@ class VectorEnvAdapter(ABC):
         return _single_space(self.env, "observation_space"), _single_space(self.env, "action_space")
 
     def reset_env(self, seed: int) -> Any:
-        if is_instance(self.env, "stable_baselines3", "VecEnv"):
+        if not is_instance(self.env, "stable_baselines3", "VecEnv"):
+            return self.env.reset(seed=seed)
+        if hasattr(self.core, "seed"):
             self.env.seed(seed)
-            return self.env.reset()
-        return self.env.reset(seed=seed)
+        else:  # An adapter for SB3 hands `seed` on to a core that takes it only in its reset.
+            self.core.reset(seed=seed)
+        return self.env.reset()
 
     def prepare_to_play(self) -> None:
         """Rollbook is about to step the env itself, and needs every answer in its own step."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import CompiledEnvs, Envs, HostEnvs
-from rollbook.episodes.columns import ColumnSpecs
+from rollbook.episodes.columns import ColumnSpecs, warn_of_unseen
 from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError, require
 from rollbook.filming.choosing import drawing, headless
@@ -14,6 +14,7 @@ from rollbook.filming.filmed import Filmed
 from rollbook.filming.reels import Reels
 from rollbook.rollouts.arguments import check_counts, env_config_for
 from rollbook.rollouts.evaluate import DEFAULT_NUM_ENVS, Evaluator
+from rollbook.rollouts.global_rngs import preserved_global_rngs
 from rollbook.rollouts.policies import as_actor
 from rollbook.runs.folder import PathLike
 from rollbook.runs.outputs import output_path, writing
@@ -48,7 +49,7 @@ def record_video(
     require("av", "video")
     from rollbook.filming.encoding import WRITERS
 
-    with headless(), closing(Reels(path)) as reels:
+    with headless(), preserved_global_rngs(), closing(Reels(path)) as reels:
         env_config = drawing(env_config_for(env, columns, env_options))
         with (
             closing(open_envs(env_config, num_envs, min(episodes, DEFAULT_NUM_ENVS))) as envs,
@@ -59,6 +60,7 @@ def record_video(
         assert filmed.camera
         with writing(path) as output:
             WRITERS[path.suffix.lower()](reels, output.name, float(video_fps or filmed.camera.fps))
+    warn_of_unseen(played.context.unseen)
     return played
 
 

@@ -66,7 +66,7 @@ class _Counter:
         if self._streams is None:
             width = len(ids) * (self._workers if self._one_at_a_time else 1)
             # The label is asked for anew, since shaping may first show in a later batch.
-            tracker = self._run._add_tracker(width, "same_step", None, lambda: self._score.label)
+            tracker = self._run.tracker(width, reward=lambda: self._score.label)
             self._streams = Streams(tracker)
             self._open = np.full(width, FREE)  # The trajectory that each env is in.
         if not self._one_at_a_time:

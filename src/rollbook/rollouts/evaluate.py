@@ -99,7 +99,7 @@ class Evaluator:
     def __call__(self, actor: Actor, episodes: int, seed: int) -> Episodes:
         """An episode that passes the step cap is an error."""
         played = self.play(actor, episodes, seed, self._step_cap)
-        if has_cut(played):
+        if played.summary().cut:
             raise too_long(self._step_cap)
         return played
 
@@ -143,10 +143,6 @@ class Evaluator:
         going = collector.tracker.open_lengths > 0
         ahead = np.arange(len(going)) == going.argmax()
         return end_within(ahead, cap - PATIENCE) and end_within(going & ~ahead, cap - PATIENCE)
-
-
-def has_cut(played: Episodes) -> bool:
-    return len(played.excluded.where(reason="cut")) > 0
 
 
 def in_start_order(played: Episodes, first: int) -> Episodes:

@@ -14,6 +14,7 @@ SHAPED_RETURN_TAG = "charts/episodic_shaped_return"
 _OURS = (
     *(RETURN_TAG, SHAPED_RETURN_TAG, LENGTH_TAG, "iteration/", "window/", "columns/"),
     *("eval/return_", "eval/shaped_return_", "eval/episodes", "eval/invalid_episodes"),
+    "eval/cut_episodes",
 )
 
 
@@ -57,7 +58,12 @@ def logged_points(update: Update) -> Iterator[Point]:
                 values["iteration/length_mean"] = each.lengths.mean
             yield Point(each.step, each.time, values)
     for evaluation in update.evaluations:
-        if values := summary_values("eval", evaluation.episodes.summary()):
+        summary = evaluation.episodes.summary()
+        # The episodes that did end are the short ones, so their mean is no score.
+        values = (
+            {"eval/cut_episodes": summary.cut} if summary.cut else summary_values("eval", summary)
+        )
+        if values:
             yield Point(evaluation.step, evaluation.time, values)
 
 

@@ -14,7 +14,9 @@ def described(outcome: Outcome) -> str:
     if outcome.error:
         return f"failed: {outcome.error}"
     text, scored = f"{outcome.status}, {outcome.steps:,} steps", outcome.evaluation
-    if scored and scored["count"]:
+    if scored and scored["cut"]:
+        text += ", and an evaluation episode never ended"
+    elif scored and scored["count"]:
         text += f", evaluation {scored['mean']:.6g} over {scored['count']} episodes"
     return text
 

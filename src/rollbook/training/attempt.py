@@ -112,7 +112,16 @@ class Attempt:
         collector = Collector(player, tracker, play_rng)
         collector.cut(begun.cut)
         saver = Saver(run.folder, settings.checkpoint_every, at.step, last and last.name)
-        parts = begun.learner, begun.state, collector, evaluator, run, learn_rng, self.callback
+        parts = (
+            begun.learner,
+            begun.state,
+            envs,
+            collector,
+            evaluator,
+            run,
+            learn_rng,
+            self.callback,
+        )
         loop = Loop(name, settings, *parts, stop_request, saver, at)
         if begun.offline:
             run.log(begun.offline())

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from rollbook.algorithms.learner import Learner
-from rollbook.envs.protocol import MAX_SEED, first_seed
+from rollbook.envs.protocol import MAX_SEED, Envs, first_seed
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.errors import NonFiniteError
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.batch import Batch, Rollout
 from rollbook.rollouts.collector import Collector
-from rollbook.rollouts.evaluate import Evaluator, has_cut
+from rollbook.rollouts.evaluate import Evaluator
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs.run import Run
 from rollbook.settings import Settings
@@ -27,6 +27,10 @@ from rollbook.training.saver import Saver, crossed
 from rollbook.training.stopping import StopRequest
 
 EVALUATION_STREAM = 2
+APPROXIMATE_TIMEOUTS = (
+    "Timeouts were bootstrapped approximately, from the last observation seen, since the env gave "
+    "no final one."
+)
 SHORT_STEP_CAP = 2_000  # For evaluations on the way, once an episode has passed `step_cap`.
 
 
@@ -74,6 +78,7 @@ class Loop:
     settings: Settings
     learner: Learner
     state: Any
+    envs: Envs
     collector: Collector
     evaluator: Evaluator | None
     run: Run
@@ -158,6 +163,8 @@ class Loop:
         self.state, at.step = state, run.step
         at.masked = batch.transitions.action_masks is not None
         run.log(scalars)
+        if self.envs.approximate_timeouts:
+            run.add_note(APPROXIMATE_TIMEOUTS)
 
         evaluation = self._evaluate(last=last) if evaluate else None
         target = settings.target_return
@@ -202,7 +209,7 @@ class Loop:
             cap = min(cap, max(SHORT_STEP_CAP, 2 * self._longest))
         played = self.evaluator.play(policy, settings.eval_episodes, seed, cap)
         self._longest = int(played.lengths.max(initial=self._longest))
-        if has_cut(played) and (last or not self._endless):
+        if played.summary().cut and (last or not self._endless):
             self._endless = True
             warnings.warn(
                 f"the evaluation at step {at.step:,} has no score, as an episode was cut after "
@@ -228,4 +235,4 @@ class Loop:
 def _score(evaluation: Episodes) -> float | None:
     """The mean return, unless it would leave out episodes that are invalid or cut."""
     summary = evaluation.summary()
-    return None if summary.invalid or has_cut(evaluation) else summary.mean
+    return None if summary.invalid or summary.cut else summary.mean

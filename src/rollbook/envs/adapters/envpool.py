@@ -103,13 +103,15 @@ class EnvPool(Pool):
         self._splits_lives = bool(config.get("episodic_life"))
         self._limit: int = config["max_episode_steps"]
         self.marks_idle = self._splits_lives or self.batch_size != self.num_envs
-        self._done, self._in_game = np.zeros((2, self.num_envs), bool)
+        self._done, self._lost_life = np.zeros((2, self.num_envs), bool)
+        self._game_steps = np.zeros(self.num_envs, np.int64)  # Of games that are not over.
+        self._restarts_at_deaths = False
         # The envs whose next row must show by its counter whether their episode is whole.
         self._unchecked: Array | None = np.ones(self.num_envs, bool)
 
     @property
     def reward(self) -> Reward:
-        return "raw"
+        return "shaped" if self._restarts_at_deaths else "raw"
 
     @property
     def compiles(self) -> bool:
@@ -121,7 +123,7 @@ class EnvPool(Pool):
     def counts(self, step: VectorStep) -> Counts:
         _, score, terminated, truncated, info = step
         ids, elapsed = info["env_id"], info["elapsed_step"]
-        idle = partial = None
+        idle = partial = before = None
         if self.marks_idle or self._unchecked is not None:
             # A pool that was never reset, or that had just ended an episode, opens with reset rows.
             idle = elapsed == 0
@@ -132,9 +134,15 @@ class EnvPool(Pool):
             # After a lost life comes a dummy row, with `elapsed_step` as it was.
             idle, self._done[ids] = idle | self._done[ids], terminated | truncated
             terminated = terminated & (info["terminated"] != 0)
-            self._in_game[ids] = (elapsed > 0) & ~(terminated | truncated)
+            if (rewound := elapsed < self._game_steps[ids]).any():
+                before = self._restart(np.isin(np.arange(self.num_envs), ids[rewound]))
+            goes_on = ~(terminated | truncated)
+            self._game_steps[ids], self._lost_life[ids] = (
+                elapsed * goes_on,
+                self._done[ids] & goes_on,
+            )
         score = info["reward"] if self.has_own_score else score
-        return Counts(score, terminated, truncated, self.env_ids(info), idle, partial)
+        return Counts(score, terminated, truncated, self.env_ids(info), idle, partial, before)
 
     def reset_mask(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Array | None:
         ids = arguments[0] if arguments else keywords.get("env_id")
@@ -145,16 +153,24 @@ class EnvPool(Pool):
     def after_reset(self, mask: Array | None, result: Any) -> Restart:
         began = np.ones(self.num_envs, bool) if mask is None else mask.copy()
         self._done &= ~began
-        if self._splits_lives:  # There, a reset goes on with the game unless it is over.
-            if info := infos.reset_values(result)[1]:
-                began[info["env_id"]] = info["elapsed_step"] == 0
-            else:
-                began &= ~self._in_game
+        if self._splits_lives:  # In some versions, a reset goes on with a game that is not over.
+            if not (info := infos.reset_values(result)[1]):
+                began &= self._game_steps == 0
                 self._check(began)
-                return Restart(began)
+                return Restart(began)  # For the others, the next row tells.
+            began[info["env_id"]] = info["elapsed_step"] == 0
         if self._unchecked is not None:
             self._unchecked &= ~began
-        return Restart(began)
+        return self._restart(began)
+
+    def _restart(self, began: Array) -> Restart:
+        """A game that is reset at a lost life has ended there."""
+        finished = began & self._lost_life
+        self._game_steps[began], self._lost_life[began] = 0, False
+        if not finished.any():
+            return Restart(began)
+        self._restarts_at_deaths = True
+        return Restart(began, finished, np.zeros(self.num_envs))
 
     def mid_episode(self) -> Array:
         """The pool's counters come only with its rows, so each env's next row tells."""

@@ -11,6 +11,7 @@ from rollbook.envs.normalisers import Normaliser, Statistics, normalisers_in
 from rollbook.envs.wrappers import walk_with_sub_envs
 from rollbook.episodes.columns import Column
 from rollbook.episodes.tracker import Tracker
+from rollbook.errors import InputError
 
 
 class Proxy:
@@ -91,19 +92,33 @@ class _Calls:
 class Tracked(Proxy):
     """A proxy whose steps a tracker counts."""
 
-    __slots__ = ("_calls", "_columns", "_form", "_hooks", "_last_normalisers", "_tracker")
+    __slots__ = (
+        "_calls",
+        "_columns",
+        "_form",
+        "_hooks",
+        "_last_normalisers",
+        "_normaliser_count",
+        "_tracker",
+    )
 
     def __init__(self, env: Any, tracker: Tracker, columns: Mapping[str, Column], hooks: Hooks):
         super().__init__(env)
         self._tracker, self._columns, self._hooks = tracker, columns, hooks
         self._calls = _Calls(env, hooks)
         self._form: Form = "single"
+        self._normaliser_count = len(normalisers_in(env))
         self._last_normalisers: list[Normaliser] = []
 
     def _normalisers(self) -> list[Normaliser]:
         """Those in workers are gone once the env is closed."""
-        found = normalisers_in(self._inner)
-        return found if len(found) >= len(self._last_normalisers) else self._last_normalisers
+        found = normalisers_in(self._inner) if self._normaliser_count else []
+        if len(found) < self._normaliser_count and not (found := self._last_normalisers):
+            raise InputError(
+                "the training env's observation statistics went with its workers; evaluate before "
+                "closing it, or close what run.track() returned"
+            )
+        return found
 
     def _cut_episodes(self) -> None:
         self._tracker.reset()

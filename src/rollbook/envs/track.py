@@ -20,11 +20,12 @@ from rollbook.envs.scoring import ScoreProbe
 from rollbook.envs.wrappers import comes_from, elapsed_steps, is_instance
 from rollbook.episodes.columns import Column, ColumnSpecs, StepView, keyed_by_name
 from rollbook.episodes.scores import Reward
+from rollbook.episodes.table import Array
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
 
 MakeTracker = Callable[[int, str, ColumnSpecs | None, Callable[[], Reward]], Tracker]
-_FLAGS = np.array([False]), np.array([True])
+_NO, _YES = np.array([False]), np.array([True])
 
 
 def tracked(
@@ -85,57 +86,63 @@ class TrackedEnv(Tracked):
         return result
 
     def step(self, action: Any, *args: Any, **options: Any) -> Any:
-        calls, probe, tracker = self._calls, self._probe, self._tracker
+        calls, probe = self._calls, self._probe
         if calls.closed:
             self._warn_unseen()
             return self._inner.step(action, *args, **options)
-        if calls.missed:
-            self._cut_episodes()
-        state = self._state
-        if state in ("unseen", "over") and elapsed_steps(self._inner) == 0:
-            state = "playing"  # The env's own counter shows that it has been reset.
+        state = (
+            "playing" if self._state == "playing" and not calls.missed else self._unusual_state()
+        )
         try:
             result = calls.make(self._inner.step, (action, *args), options)
             obs, reward, terminated, truncated, info = final_values(five_values(result))
             score = probe.score if probe else reward if type(reward) is float else as_reward(reward)
         except BaseException:
-            tracker.mark_partial()  # The step may have happened, unseen.
+            self._tracker.mark_partial()  # The step may have happened, unseen.
             raise
         calls.counted, over = True, bool(terminated or truncated)
+        idle, partial = None, None if state == "playing" else self._stepped_on(state, over)
         self._state = "over" if over else "playing"
-        idle, partial = None, None
-        if state == "in doubt":
-            self._finish_late()
-        elif state != "playing" and not (probe and probe.restarted and not over):
-            partial = _FLAGS[True]
-            if state == "over":
-                warnings.warn(DEAD, stacklevel=2)
         if probe:
-            idle, partial = (
-                _FLAGS[True] if probe.idle else None,
-                _FLAGS[True] if probe.partial else partial,
-            )
+            idle = _YES if probe.idle else None
+            partial = _YES if probe.partial else partial
             if over and (probe.restarted or probe.goes_on):
                 self._state = "playing" if probe.restarted else "in doubt"
-            over = over and not probe.goes_on
+                over = not probe.goes_on
         values = None
         if self._columns:
             view = StepView(obs, action, reward, terminated, truncated, info)
             values = read_single(self._columns, view, self._reset_info)
-            self._reset_info = (
-                result[-1] if probe and (probe.idle or (over and probe.restarted)) else None
-            )
-        flags = _FLAGS[over and bool(terminated)], _FLAGS[over]
-        tracker.step(np.array([score]), *flags, values, None, idle, partial)
+            was_reset = probe and probe.restarted and (probe.idle or over)
+            self._reset_info = result[-1] if was_reset else None
+        ended, stopped = _YES if over else _NO, _YES if over and terminated else _NO
+        self._tracker.step(np.array([score]), stopped, ended, values, None, idle, partial)
         return result
+
+    def _unusual_state(self) -> str:
+        """Before a step that no reset has been seen to prepare."""
+        if self._calls.missed:
+            self._cut_episodes()
+        fresh = self._state != "in doubt" and elapsed_steps(self._inner) == 0
+        return "playing" if fresh else self._state
+
+    def _stepped_on(self, state: str, over: bool) -> Array | None:
+        """After such a step: the mark of a partial episode, unless a wrapper made the reset."""
+        if state == "in doubt":
+            self._finish_late()
+        if state == "in doubt" or (self._probe and self._probe.restarted and not over):
+            return None
+        if state == "over":
+            warnings.warn(DEAD, stacklevel=3)
+        return _YES
 
     def _finish_late(self) -> None:
         if self._probe and self._probe.late_score is not None:
-            self._tracker.finish(_FLAGS[True], np.array([self._probe.late_score]))
+            self._tracker.finish(_YES, np.array([self._probe.late_score]))
 
     def _finish_undecided(self) -> None:
         if self._state == "in doubt" and self._probe and self._probe.surely_over:
-            self._tracker.finish(_FLAGS[True], np.zeros(1))
+            self._tracker.finish(_YES, np.zeros(1))
 
     def _cut_episodes(self) -> None:
         if not self._calls.missed:
@@ -182,13 +189,16 @@ class TrackedVector(Tracked):
         return self._step(self._inner.step_wait, args, options)
 
     def close(self, *args: Any, **options: Any) -> Any:
-        with suppress(Exception):  # Workers that have failed must still be closed.
-            self._last_normalisers = self._normalisers()  # An evaluation may follow.
+        if self._normaliser_count:
+            with suppress(Exception):  # Workers that have failed must still be closed.
+                self._last_normalisers = self._normalisers()  # An evaluation may follow.
         return self._inner.close(*args, **options)
 
     def _reset(self, reset: Callable[..., Any], args: Any, options: Any) -> Any:
         if self._calls.missed:
             self._cut_episodes()
+        if self._mask is not None and not self._calls.closed:
+            self._monitor.before_step()  # The other envs go on from where they are.
         result = self._calls.make(reset, args, options)
         if not self._calls.closed:
             self._monitor.note_reset(self._mask, result)

@@ -29,7 +29,7 @@ VERSION = tuple(int(part) for part in gymnasium.__version__.split(".")[:2])
 DEAD = "an env was stepped after its end with no reset; those steps are excluded as partial"
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 # Libraries whose vector envs all reset within the step, and do not say so.
-_SAME_STEP = ("stable_baselines3", "supersuit", "gymnax", "brax", "gym", "procgen")
+_SAME_STEP = ("stable_baselines3", "supersuit", "gymnax", "brax", "gym", "gym3")
 
 
 def normalised_mode(mode: object) -> str | None:

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from running_examples import EXAMPLES, run_example, source
 from test_gymnasium import three_lives
+from test_normalisers import Doubled
 from toys import Counting, Scripted, needs, pairs, zeros
 
 import rollbook as rb
@@ -164,7 +165,7 @@ def test_a_tracked_vec_env_gives_raw_whole_games_to_an_off_policy_learner(in_pro
     inner.close()
     data = rb.read("run")
     assert (data.episodes.returns.tolist(), set(data.episodes["lives"])) == ([80] * 16, {3})
-    assert data.evaluations.returns.tolist() == [80] * 9
+    assert data.evaluations.returns.tolist() == [80] * 6
     np.testing.assert_array_equal(judge.obs_rms.mean, env.obs_rms.mean)
 
 
@@ -236,7 +237,7 @@ def test_sb3_evaluation_envs_are_checked_at_the_start_and_normalised_once():
 
     for env, message in (
         (VecFrameStack(normalised(1), 4), "wrapped like the training one"),
-        (gym.wrappers.NormalizeObservation(gym.make("Counting-v0")), "with that wrapper"),
+        (Doubled(gym.wrappers.NormalizeObservation(gym.make("Counting-v0"))), "with that wrapper"),
     ):
         with pytest.raises(rb.InputError, match=message):
             small_a2c(env).learn(10, callback=RollbookCallback("run", "Counting-v0"))

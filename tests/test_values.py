@@ -386,6 +386,6 @@ def test_a_worker_keeps_trainings_global_generators_through_an_evaluation():
             worker.open(key, EnvConfig(GlobalDice), None, [], 1, for_training=key == 0)
             worker.reset(key, actor, key, 0, each_episode=key == 1)
             worker.play(key, actor, [None] * 3, None, True)
-        return worker.play(0, actor, [None] * 3, None, True).steps.reward.tolist()
+        return worker.play(0, actor, [None] * 3, None, True)[0].steps.reward.tolist()
 
     assert rewards(evaluated=True) == rewards(evaluated=False)

@@ -22,6 +22,8 @@ class Hooks:
         self._added: list[tuple[_Hooked, str, Hook]] = []
 
     def add(self, env: object, method: str, hook: Hook) -> None:
+        while stands_for := getattr(type(env), "_stands_for", None):
+            env = stands_for(env)
         hooked = vars(env).get(_REDUCE)
         if not isinstance(hooked, _Hooked):
             hooked = vars(env)[_REDUCE] = _Hooked(env)

@@ -31,6 +31,10 @@ class Proxy:
     def __class__(self) -> type:
         return self._inner.__class__  # type: ignore[no-any-return]
 
+    def _stands_for(self) -> Any:
+        """Hooks go on the env itself."""
+        return self._inner
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 

@@ -50,7 +50,13 @@ def walk(env: Any) -> Iterator[Any]:
     inner = own.get("venv", own.get("env"))
     # An env's `env` may be any helper of its own, such as a physics engine.
     wraps = hasattr(inner, "step") and (comes_from(inner, *_LIBRARIES) or _has_spaces(inner))
-    if wraps or isinstance(inner := own.get("_env"), gymnasium.Env | gymnasium.vector.VectorEnv):
+    hosted = gymnasium.Env | gymnasium.vector.VectorEnv
+    # mjlab's envs are not Gymnasium's.
+    if (
+        wraps
+        or isinstance(inner := own.get("_env"), hosted)
+        or hasattr(inner, "episode_length_buf")
+    ):
         yield from walk(inner)
 
 

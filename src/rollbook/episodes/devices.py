@@ -32,6 +32,8 @@ def to_host(value: Any) -> Array:
 
 def stack_to_host(rows: Sequence[Any]) -> Array:
     """Rows as one NumPy array, in one transfer."""
+    if len(set(map(type, rows))) > 1 and any(map(is_torch, rows)):  # A column with gaps.
+        return np.array([to_host(row) for row in rows])
     return to_host(sys.modules["torch"].stack(rows)) if is_torch(rows[0]) else np.array(rows)
 
 

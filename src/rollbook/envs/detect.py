@@ -9,8 +9,12 @@ import gymnasium
 from rollbook.envs.adapters.ale import AleVector
 from rollbook.envs.adapters.envpool import EnvPool
 from rollbook.envs.adapters.gymnasium import GymVector, known_autoreset, normalised_mode
+from rollbook.envs.adapters.maniskill import ManiSkill, is_unbatched
+from rollbook.envs.adapters.playground_torch import PlaygroundTorch
 from rollbook.envs.adapters.pools import Pool, PoolEnvs
-from rollbook.envs.adapters.simulators import Simulator, SimulatorEnvs, is_simulator
+from rollbook.envs.adapters.pufferlib import Puffer, is_puffer
+from rollbook.envs.adapters.simulator_envs import SimulatorEnvs, SimulatorVecEnvs
+from rollbook.envs.adapters.simulators import Simulator, SimulatorVecEnv
 from rollbook.envs.protocol import HostEnvs
 from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.envs.vector_envs import VectorEnvs
@@ -21,6 +25,7 @@ from rollbook.episodes.tracker import AUTORESET_MODES
 from rollbook.errors import InputError, unknown
 
 COMPILED = {"gymnax": "gymnax", "brax": "brax", "mujoco_playground": "brax"}  # Library: adapter.
+SIMULATORS = PlaygroundTorch, Simulator, ManiSkill
 
 
 def compiled_adapter(env: Any) -> str | None:
@@ -29,7 +34,7 @@ def compiled_adapter(env: Any) -> str | None:
     # Brax's and gymnax's own Gymnasium wrappers are host envs like any other.
     hosted = gymnasium.Env | gymnasium.vector.VectorEnv
     *_, base = layers = list(walk(env))
-    if any(isinstance(layer, hosted) for layer in layers):
+    if any(isinstance(layer, hosted) or _simulator_kind(layer) for layer in layers):
         return None
     while "_env" in getattr(base, "__dict__", {}):  # As gymnax's wrappers name theirs.
         base = base._env
@@ -41,6 +46,8 @@ def vector_core(env: Any) -> Any:
     """The innermost layer that steps a batch of envs, or None if this is a single env."""
     layers = list(walk(env))
     core = next(filter(_is_vector, reversed(layers)), None)
+    if is_unbatched(env, core):
+        return None
     # An env of its own that keeps a batch inside is a single env all the same.
     outer = next(
         layer for layer in layers if layer is layers[-1] or not is_from_gym(layer, "Wrapper")
@@ -48,10 +55,14 @@ def vector_core(env: Any) -> Any:
     return None if is_from_gym(outer, "Env") and not _is_vector(outer) else core
 
 
+def _simulator_kind(layer: object) -> type[Simulator] | None:
+    return next((kind for kind in SIMULATORS if kind.recognises(layer)), None)
+
+
 def _is_vector(layer: Any) -> bool:
-    if is_simulator(layer) or comes_from(layer, "envpool") or is_from_gym(layer, "VectorEnv"):
+    if _simulator_kind(layer) or comes_from(layer, "envpool") or is_from_gym(layer, "VectorEnv"):
         return True
-    if is_instance(layer, "stable_baselines3", "VecEnv"):
+    if is_instance(layer, "stable_baselines3", "VecEnv") or is_puffer(layer):
         return True
     own = getattr(layer, "__dict__", {})
     batched = isinstance(
@@ -68,8 +79,12 @@ def vector_adapter(env: Any, autoreset: object = None) -> VectorEnvAdapter | Non
     if autoreset is not None and mode is None:
         raise unknown("autoreset mode", autoreset, AUTORESET_MODES)
     adapter: VectorEnvAdapter
-    if is_simulator(core):
-        adapter = Simulator(env, core)
+    layers = list(walk(env))
+    if kind := _simulator_kind(core):
+        on_host = [layer for layer in layers if is_instance(layer, "stable_baselines3", "VecEnv")]
+        adapter = SimulatorVecEnv(env, kind(on_host[-1], core)) if on_host else kind(env, core)
+    elif is_puffer(core):
+        adapter = Puffer(env, core, mode)
     elif comes_from(core, "envpool"):
         adapter = EnvPool(env, core)
     elif comes_from(core, "ale_py"):
@@ -82,8 +97,7 @@ def vector_adapter(env: Any, autoreset: object = None) -> VectorEnvAdapter | Non
             f"autoreset={mode!r} cannot take effect: {type(core).__name__} is known to have "
             f"the mode {adapter.autoreset!r}"
         )
-    layers = list(walk(env))
-    wrappers = layers[: [layer is core for layer in layers].index(True)]
+    wrappers = layers[: [layer is adapter.core for layer in layers].index(True)]
     if adapter.sees_through_wrappers or all(map(is_neutral, wrappers)):
         return adapter
     return WrappedVector(adapter, wrappers)
@@ -93,6 +107,8 @@ def as_envs(adapter: VectorEnvAdapter, columns: Mapping[str, Column], *, owned: 
     """The vector env in the step protocol, for Rollbook to play."""
     if isinstance(adapter, Simulator):
         return SimulatorEnvs(adapter, columns, owned=owned)
+    if isinstance(inner := getattr(adapter, "inner", adapter), SimulatorVecEnv):
+        return SimulatorVecEnvs(adapter, inner.simulator, columns, owned=owned)
     if isinstance(adapter, Pool):
         return PoolEnvs(adapter, columns, owned=owned)
     return VectorEnvs(adapter, columns, owned=owned)

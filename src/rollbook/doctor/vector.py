@@ -11,7 +11,8 @@ from rollbook.doctor.spy import Spy
 from rollbook.envs.adapters.ale import AleVector
 from rollbook.envs.adapters.envpool import EnvPool
 from rollbook.envs.adapters.gymnasium import GymVector, normalised_mode
-from rollbook.envs.adapters.simulators import Simulator
+from rollbook.envs.adapters.pufferlib import Puffer
+from rollbook.envs.adapters.simulators import Simulator, SimulatorVecEnv
 from rollbook.envs.detect import as_envs
 from rollbook.envs.hooks import Hooks
 from rollbook.envs.infos import VectorStep
@@ -60,7 +61,7 @@ class VectorPatient(BatchPatient):
         self._finals_match: list[bool] = []
         self.declared_limit = adapter.time_limit()
         self.wrappers = library_names(env)
-        self.seedable = not isinstance(inner, EnvPool | Simulator)
+        self.seedable = not isinstance(inner, EnvPool | Simulator | SimulatorVecEnv)
         self.from_a_library = isinstance(inner, EnvPool | AleVector)
         if isinstance(inner, GymVector):
             self._look_inside(inner)
@@ -76,7 +77,7 @@ class VectorPatient(BatchPatient):
             self._gives_finals |= any(str(key).startswith("final_obs") for key in result[-1])
             return unpack(result)
 
-        if not adapter.on_device:  # Simulators reuse their buffers by design.
+        if not (adapter.on_device or isinstance(inner, Puffer)):  # They reuse buffers by design.
             adapter.unpack = noting  # type: ignore[method-assign]
 
     def _look_inside(self, adapter: GymVector) -> None:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gymnasium import spaces
-
 from rollbook.envs import infos
 from rollbook.envs.adapters.simulator_finals import cloned, rows_from
 from rollbook.envs.adapters.simulators import Simulator
@@ -40,9 +38,6 @@ class SimulatorEnvs(HostEnvs):
         self._inference = any(tensor.is_inference() for tensor in tensors)
         with self._torch.inference_mode(self._inference):
             self.observation_space, self.action_space = adapter.spaces()
-        if isinstance(groups := self.observation_space, spaces.Dict) and "policy" in groups.spaces:
-            # The other groups are privileged: a policy must not learn to rely on them.
-            self.observation_space = spaces.Dict(policy=groups["policy"])
         self._all = self._torch.ones(self.num_envs, dtype=self._torch.bool, device=adapter.device)
         self._approximate = ~self._all
 

@@ -224,7 +224,7 @@ def test_a_repeat_sums_the_rewards_and_stops_at_each_envs_own_end(name, action):
 def test_under_a_repeat_a_stack_holds_the_agents_last_frames():
     import envpool
 
-    from rollbook.envs.adapters.envpool_repeat import RepeatingPool
+    from rollbook.envs.adapters.envpool import RepeatingPool
 
     def pool(stack):
         inner = envpool.make("CartPole-v1", "gymnasium", num_envs=2, max_episode_steps=6)

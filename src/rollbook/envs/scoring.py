@@ -182,7 +182,7 @@ class ScoreProbe:
             return
         counted = isinstance(self._lives, Real) and isinstance(lives_before, Real)
         self._lost_life = counted and 0 < self._lives < lives_before
-        self._ender = next((meter for meter in reversed(self._meters) if meter.ended), None)
+        self._ender = self._lowest_ended()
         self.in_doubt = not bottom.ended and not truncated and self._may_swallow
         self.goes_on = self.in_doubt and scored is not None and not scored.ended
         self.shaped |= self._lost_life and not (self.goes_on or bottom.ended or truncated)
@@ -190,6 +190,9 @@ class ScoreProbe:
             self._note_reset()
             self.score += self.late_score or 0.0
             self.late_score, self.restarted = None, True
+
+    def _lowest_ended(self) -> _Meter | None:
+        return next((meter for meter in reversed(self._meters) if meter.ended), None)
 
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         result = reset(*args, **options)
@@ -205,7 +208,9 @@ class ScoreProbe:
             self._partial |= self._playing and not doubted
         else:
             if bottom is not None and self._playing and not bottom.ended:
-                self.shaped |= bottom.final is None or (doubted and self._lost_life)
+                # A lives wrapper's reset may play on into a limit, and then has to start afresh.
+                at_a_death = doubted and self._lost_life and self._lowest_ended() is self._ender
+                self.shaped |= bottom.final is None or at_a_death
             if doubted and scored is not None:
                 self.late_score = scored.final or 0.0
                 self._real_enders.add(self._ender)

@@ -15,8 +15,7 @@ import numpy as np
 
 from rollbook.envs import wrappers as layers
 from rollbook.envs.adapters.ale import frame_skip
-from rollbook.envs.adapters.envpool import check_can_draw_mujoco
-from rollbook.envs.adapters.envpool_repeat import RepeatingPool
+from rollbook.envs.adapters.envpool import RepeatingPool, check_can_draw_mujoco
 from rollbook.envs.config import EnvConfig
 from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import HostEnvs, Step

@@ -7,8 +7,7 @@ import numpy as np
 
 from rollbook.envs.batching import check_shapes
 from rollbook.envs.protocol import Envs, HostEnvs, Start, Step
-from rollbook.envs.replaying import replay
-from rollbook.envs.serial import SerialEnvs
+from rollbook.envs.serial import SerialEnvs, replay
 from rollbook.episodes.devices import stack_to_host
 from rollbook.episodes.table import Array
 from rollbook.rollouts.history import History

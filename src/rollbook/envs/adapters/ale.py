@@ -7,9 +7,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs.adapters.atari_signal import AtariSignal
 from rollbook.envs.adapters.gymnasium import declared_autoreset
-from rollbook.envs.adapters.pools import Pool, PoolEnvs
+from rollbook.envs.adapters.pools import AtariSignal, Pool, PoolEnvs
 from rollbook.envs.config import EnvConfig, checked_call
 from rollbook.envs.infos import VectorStep
 from rollbook.envs.vector import Counts, Restart

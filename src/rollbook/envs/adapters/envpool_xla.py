@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rollbook.envs.adapters.atari_signal import AtariSignal
 from rollbook.envs.adapters.envpool import EnvPool
+from rollbook.envs.adapters.pools import AtariSignal
 from rollbook.envs.functional import read_traced
 from rollbook.envs.protocol import CompiledEnvs, Step
 from rollbook.episodes.columns import Column, StepView

@@ -1,12 +1,11 @@
 """What EnvPool and ale-py's vector env share: rows named by `env_id`, in batches of any size."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollbook.envs import infos
-from rollbook.envs.adapters.atari_signal import AtariSignal
 from rollbook.envs.protocol import Start, Step
 from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.envs.vector_envs import VectorEnvs
@@ -14,6 +13,29 @@ from rollbook.episodes.columns import Column
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.trees import tree_map
+
+
+class AtariSignal(NamedTuple):
+    """What the learner sees of an Atari game that Rollbook builds. The record has whole games."""
+
+    clip: bool
+    lives_end_episodes: bool
+
+    @classmethod
+    def take(cls, keywords: dict[str, Any], clip: str, *lives: str) -> "AtariSignal":
+        """Remove the library's own options, which would spoil the score. Both default to on."""
+        given = [keywords.pop(name) for name in lives if name in keywords]
+        return cls(bool(keywords.pop(clip, True)), any(given) or not given)
+
+    def apply(self, step: Step, lives_before: Any, info: Mapping[str, Any], xp: Any) -> Step:
+        over = (step.terminated | step.truncated) & ~step.idle
+        lost = (info["lives"] < lives_before) & ~step.idle & self.lives_end_episodes
+        return step._replace(
+            reward=xp.sign(step.reward) if self.clip else step.reward,
+            terminated=step.terminated | (lost & ~over),
+            score=step.reward,
+            game_over=over,
+        )
 
 
 class Pool(VectorEnvAdapter):

@@ -67,6 +67,8 @@ def _as_integers(batch: Array, space: gymnasium.Space[Any]) -> Array:
 
 
 def as_reward(reward: Any) -> float:
+    if isinstance(reward, float):
+        return float(reward)
     try:
         return float(reward.item() if hasattr(reward, "item") else reward)
     except (TypeError, ValueError, RuntimeError):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.envs.batching import rows_where
+from rollbook.episodes.checks import FLAG
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
@@ -36,14 +37,32 @@ def vector_step(result: Any) -> VectorStep:
     if len(result) != 4:
         raise InputError(f"the env's step() returned {len(result)} values; it must return 5 (or 4)")
     obs, rewards, dones, info = result
-    dones = to_host(dones).astype(bool).ravel()
-    timeouts = np.zeros(len(dones), bool)
+    dones = _flags(dones)
+    if not any_of(dones):
+        return VectorStep(obs, rewards, dones, dones, info)
     if isinstance(info, Mapping):
-        timeouts |= dones & to_host(info.get(TIMEOUT, info.get("time_outs", False))).astype(bool)
+        timeouts = dones & _flags(info.get(TIMEOUT, info.get("time_outs", False)))
     else:
+        timeouts = np.zeros(len(dones), bool)
         for env in dones.nonzero()[0].tolist():
             timeouts[env] = info[env].get(TIMEOUT, False)
     return VectorStep(obs, rewards, dones ^ timeouts, timeouts, info)
+
+
+def _flags(flags: Any) -> Array:
+    if type(flags) is np.ndarray and flags.dtype is FLAG and flags.ndim == 1:
+        return flags
+    return to_host(flags).astype(bool).ravel()
+
+
+def any_of(flags: Array) -> bool:
+    """`flags.any()`, in a tenth of the time for the usual few envs."""
+    return 1 in flags.tobytes()
+
+
+def if_any(flags: Array) -> Array | None:
+    """Rows with no marks take a quicker way through a tracker."""
+    return flags if any_of(flags) else None
 
 
 def reset_values(result: Any) -> tuple[Any, Any]:
@@ -53,18 +72,23 @@ def reset_values(result: Any) -> tuple[Any, Any]:
 
 
 def on_host(step: VectorStep) -> VectorStep:
-    """With rewards and flags as flat NumPy arrays of their own."""
-    rewards = to_host(step.rewards)
-    if rewards.size != len(rewards):
-        raise InputError(
-            f"each env's reward must be one number, but they have shape {rewards.shape}"
-        )
-    terminated, truncated = (to_host(flags).astype(bool).ravel() for flags in step[2:4])
-    return VectorStep(step.obs, rewards.flatten(), terminated, truncated, step.info)
+    """With rewards and flags as flat NumPy arrays, which may still be the env's own."""
+    obs, rewards, terminated, truncated, info = step
+    if type(rewards) is not np.ndarray or rewards.ndim != 1:
+        if (rewards := to_host(rewards)).size != len(rewards):
+            raise InputError(f"each env's reward must be one number, not shape {rewards.shape[1:]}")
+        rewards = rewards.ravel()
+    return VectorStep(obs, rewards, _flags(terminated), _flags(truncated), info)
+
+
+def copied(step: VectorStep) -> VectorStep:
+    """`on_host`, in arrays that neither the env nor its wrappers can change."""
+    obs, rewards, terminated, truncated, info = on_host(step)
+    return VectorStep(obs, rewards.copy(), terminated.copy(), truncated.copy(), info)
 
 
 def ended(step: VectorStep) -> Array:
-    return np.logical_or(to_host(step.terminated), to_host(step.truncated)).ravel()
+    return _flags(step.terminated) | _flags(step.truncated)
 
 
 def has_final_obs(info: Info, ended: Array) -> bool:

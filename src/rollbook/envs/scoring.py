@@ -6,7 +6,7 @@ That gives the score, and shows whether it is still the reward of the env at the
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -158,7 +158,7 @@ class ScoreProbe:
             if score != paid and not self.shaped:
                 self.shaped = not math.isclose(score, paid, rel_tol=ROUNDING) and paid == paid
         self.score = score
-        before, self._lives = self._lives, info.get("lives") if isinstance(info, Mapping) else None
+        before, self._lives = self._lives, info.get("lives") if isinstance(info, dict) else None
         if done:
             self._note_ending(bool(truncated), before)
         return result

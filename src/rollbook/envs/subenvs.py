@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from rollbook.envs.hooks import Hooks
+from rollbook.envs.infos import any_of
 from rollbook.envs.scoring import ScoreProbe
 from rollbook.envs.wrappers import is_from_gym, is_instance, walk
 from rollbook.episodes.table import Array
@@ -81,20 +82,29 @@ class _Task:
         return InputError("the vector env's own worker function hides its env")
 
 
-class Reports(NamedTuple):
-    """What each env's probe has seen since it was last asked."""
-
-    score: Array
-    stepped: Array
-    reset: Array
-    partial: Array
-    goes_on: Array
-    surely_over: Array
-    finished: Array  # An ending that was in doubt has proved final.
-
-
 _STEPPED, _RESET, _PARTIAL, _GOES_ON, _SURELY_OVER, _FINISHED = _FLAGS = range(6)
 _SHAPED, _EAGER, _CLOSED = _SWITCHES = range(3)
+
+
+class Reports:
+    """What each env's probe has seen since it was last asked."""
+
+    __slots__ = ("_flags", "score")
+
+    def __init__(self, score: Array, flags: Array):
+        self.score, self._flags = score, flags
+
+    stepped = property(lambda self: self._flags[_STEPPED])
+    reset = property(lambda self: self._flags[_RESET])
+    partial = property(lambda self: self._flags[_PARTIAL])
+    goes_on = property(lambda self: self._flags[_GOES_ON])
+    surely_over = property(lambda self: self._flags[_SURELY_OVER])
+    finished = property(lambda self: self._flags[_FINISHED])  # An ending in doubt proved final.
+
+    @property
+    def unusual(self) -> bool:
+        """Whether there is more to it than steps and resets."""
+        return any_of(self._flags[_PARTIAL:])
 
 
 class _Board:
@@ -138,7 +148,7 @@ class SubEnvProbes:
         return bool(self._switches[_SHAPED])
 
     def take(self) -> Reports:
-        reports = Reports(self._scores.copy(), *self._flags.copy())
+        reports = Reports(self._scores.copy(), self._flags.copy())
         self._scores.fill(0)
         self._flags.fill(False)
         return reports
@@ -179,8 +189,9 @@ class _Reporter:
             return result
         self._scores[self._index] += probe.score
         flags[_STEPPED] = not probe.idle
-        if probe.shaped or probe.partial or probe.goes_on or probe.in_doubt or probe.restarted:
-            self._report_shaping()
+        if probe.shaped:
+            self._switches[_SHAPED] = True
+        if probe.partial or probe.goes_on or probe.in_doubt or probe.restarted:
             flags[_PARTIAL], flags[_RESET] = probe.partial, probe.restarted
             flags[_GOES_ON], flags[_SURELY_OVER] = probe.goes_on, probe.surely_over
             if probe.in_doubt and self._switches[_EAGER]:
@@ -197,10 +208,7 @@ class _Reporter:
             if probe.late_score is not None:
                 self._scores[self._index] += probe.late_score
                 flags[_FINISHED] = True
-        self._report_shaping()
+        if probe.shaped:  # Only ever set, since all workers write this one byte.
+            self._switches[_SHAPED] = True
         flags[_RESET], flags[_GOES_ON] = True, probe.goes_on
         return result
-
-    def _report_shaping(self) -> None:
-        if self.probe.shaped:  # Only ever set, since all workers write this one byte.
-            self._switches[_SHAPED] = True

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollbook.envs import infos
 from rollbook.envs.adapters.old_gym import as_gymnasium_space
-from rollbook.envs.infos import VectorStep
+from rollbook.envs.infos import VectorStep, any_of
 from rollbook.envs.wrappers import is_instance, walk
 from rollbook.episodes.columns import StepView
 from rollbook.episodes.scores import Reward
@@ -71,8 +71,7 @@ class VectorEnvAdapter(ABC):
         obs, rewards, terminated, truncated, info = step
         if isinstance(info, Mapping) and gymnasium.__version__.startswith("0."):
             info = infos.with_inner_dicts_batched(info)
-        ended = infos.ended(step)
-        if ended.any() and infos.has_final_obs(info, ended):
+        if any_of(ended := infos.ended(step)) and infos.has_final_obs(info, ended):
             obs, info = infos.with_final_obs(obs, info, ended), infos.with_final_infos(info, ended)
         return StepView(obs, actions, rewards, terminated, truncated, info)
 
@@ -155,13 +154,3 @@ def _single_space(env: Any, name: str) -> gymnasium.Space[Any]:
         if has_own and (space := getattr(layer, single, None)) is not None:
             return as_gymnasium_space(space)
     return as_gymnasium_space(getattr(env, name))
-
-
-def if_any(flags: Array) -> Array | None:
-    """Rows with no marks take a quicker way through a tracker."""
-    return flags if any_of(flags) else None
-
-
-def any_of(flags: Array) -> bool:
-    """`flags.any()`, in a tenth of the time for the usual few envs."""
-    return 1 in flags.tobytes()

@@ -8,8 +8,9 @@ import numpy as np
 from rollbook.envs import infos
 from rollbook.envs.batching import action_mask_in, check_shapes, conformer, rows_where
 from rollbook.envs.columns import VectorColumns, one_per_env
+from rollbook.envs.infos import any_of
 from rollbook.envs.protocol import HostEnvs, Start, Step
-from rollbook.envs.vector import VectorEnvAdapter, any_of
+from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.episodes.columns import Column
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
@@ -53,7 +54,7 @@ class VectorEnvs(HostEnvs):
         counts, view = adapter.counts(step), adapter.view(step, actions)
         if counts.envs is not None:
             raise InputError("an async pool cannot be played under wrappers; pass the pool itself")
-        _, rewards, terminated, truncated, info = infos.on_host(step)
+        _, rewards, terminated, truncated, info = infos.copied(step)
         idle = self._no if counts.idle is None else counts.idle
         done, over = (
             (terminated | truncated) & ~idle,

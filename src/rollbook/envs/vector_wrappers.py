@@ -11,9 +11,9 @@ import numpy as np
 
 from rollbook.envs import infos
 from rollbook.envs.hooks import RESETS, STEPS, Hooks
-from rollbook.envs.infos import VectorStep
+from rollbook.envs.infos import VectorStep, any_of, if_any
 from rollbook.envs.scoring import ROUNDING
-from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter, any_of, if_any
+from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
 from rollbook.envs.wrappers import is_instance, is_neutral, is_recorder
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
@@ -72,11 +72,13 @@ class WrappedVector(VectorEnvAdapter):
         if not all(map(is_neutral, beneath)):
             self._hooks.add_to_all(beneath[0], STEPS, self._marked_layer_steps)
 
-        self._row: _CoreRow | None = None
+        self._first: tuple[VectorStep, Counts] | None = None  # The core's step, since the last row.
+        self._row: _CoreRow | None = None  # The same, once the core has done more than that.
+        self._last: Counts | None = None
         self._restart: Restart | None = None  # Since the last row.
         self._shaped = self._watched = False
         self._no = no = np.zeros(self.num_envs, bool)
-        self._playing, self._reset_in_step = no.copy(), no
+        self._reset_in_step = no
         self._loose = no.copy()  # Envs whose game went on where its episode ended.
         self._partial = no.copy()
 
@@ -92,65 +94,99 @@ class WrappedVector(VectorEnvAdapter):
         )
 
     def counts(self, step: VectorStep) -> Counts:
-        row, self._row, before, self._restart = self._row, None, self._restart, None
-        if row is None:
+        first, row, before = self._first, self._row, self._restart
+        self._first = self._row = self._restart = None
+        if first is None:
             raise InputError(
                 f"{type(self.env).__name__} did not step the {type(self.core).__name__} inside it, "
                 "so its episodes cannot be followed"
             )
-        _, rewards, terminated, truncated, _ = infos.on_host(step)
-        if rewards.shape != row.rewards.shape:
+        (core, counts), step = first, infos.on_host(step)
+        if step.rewards.shape != core.rewards.shape:
             raise InputError(
-                f"{type(self.env).__name__} gives {len(rewards)} rewards for the "
-                f"{len(row.rewards)} envs inside it; track the env beneath that wrapper"
+                f"{type(self.env).__name__} gives {len(step.rewards)} rewards for the "
+                f"{len(core.rewards)} envs inside it; track the env beneath that wrapper"
             )
-        ids, played, score = row.ids, ~row.idle, row.score
+        only_rewards_changed = (
+            row is None
+            and before is None
+            and step.terminated.tobytes() == core.terminated.tobytes()
+            and step.truncated.tobytes() == core.truncated.tobytes()
+            and not (any_of(self._loose) or any_of(self._partial))
+        )
+        if only_rewards_changed:
+            self._reset_in_step, rewards, idle = self._no, core.rewards, counts.idle
+        else:
+            row = row or _CoreRow(*first)
+            counts, rewards, idle = self._combined(row, step, before), row.rewards, row.idle
         if self._as_seen or self._marked_rewards is not None:
-            score = rewards if self._marked_rewards is None else self._marked_rewards
-            self._shaped = self._shaped or differ(score, row.rewards, played)
+            score = step.rewards if self._marked_rewards is None else self._marked_rewards
+            self._shaped = self._shaped or differ(score, rewards, idle)
+            counts = Counts(score, *counts[1:])
+        self._last = counts
+        return counts
+
+    def _combined(self, row: _CoreRow, step: VectorStep, before: Restart | None) -> Counts:
+        """For a step in which the wrappers repeated, reset or ended something."""
+        ids, played = row.ids, ~row.idle
         partial = row.partial | self._partial[ids]
-        if any_of(self._loose) and any_of(loose := self._loose[ids] & played):
+        if any_of(loose := self._loose[ids] & played):
             self._shaped |= self._as_seen
             partial = partial if self._as_seen else partial | loose
-        added = (terminated | truncated) & ~row.done & played
+        added = (step.terminated | step.truncated) & ~row.done & played
         over, self._reset_in_step = row.over | added, row.reset
         if before is not None:
-            before = before._replace(began=before.began & self._playing)
-        if any_of(abandoned := row.reset & ~over & (played | self._playing[ids])):
-            self._restart = Restart(self._of_all(ids, abandoned))
-        self._playing[ids] = ~over & (played | self._playing[ids])
+            before = before._replace(began=before.began & self._playing())
+        if any_of(abandoned := row.reset & ~over & played):
+            self._restart = Restart(self._no.copy())
+            self._restart.began[ids] = abandoned
         self._loose[ids] = (added | (self._loose[ids] & row.idle)) & ~row.reset
         self._partial[ids] = (row.overrun | (partial & row.idle)) & ~row.reset
-        terminated = np.where(row.over, row.terminated, terminated) & over
-        return Counts(score, terminated, over, row.envs, if_any(row.idle), if_any(partial), before)
+        terminated = np.where(row.over, row.terminated, step.terminated) & over
+        return Counts(
+            row.score, terminated, over, row.envs, if_any(row.idle), if_any(partial), before
+        )
+
+    def _playing(self) -> Array:
+        """The envs that may have an episode open."""
+        if (last := self._last) is None or last.envs is not None:
+            return self._no if last is None else ~self._no
+        over: Array = last.terminated | last.truncated
+        return ~(over if last.idle is None else over | last.idle)
 
     def after_reset(self, mask: Array | None, result: Any) -> Restart:
         if not self._watched:  # This reset came before the hooks.
             return self.inner.after_reset(mask, None)
         restart, self._restart = self._restart or Restart(self._no), None
-        if (row := self._row) is not None:  # What a wrapper's reset played is in no row.
+        if (row := self._core_row()) is not None:  # What a wrapper's reset played is in no row.
             self._partial[row.ids] |= (row.over | (row.score != 0)) & ~row.idle
-            self._row = None
-        self._playing &= ~restart.began
+            self._first = self._row = None
+        self._last = None if restart.began.all() else self._last
         return restart
 
+    def _core_row(self) -> _CoreRow | None:
+        if self._row is None and self._first is not None:
+            self._row = _CoreRow(*self._first)
+        return self._row
+
     def _top_is_called(self, call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        if self._row is not None:  # Steps that nobody has counted.
-            self._row, self._partial = None, self.inner.mid_episode() & self._playing
+        if self._first is not None:  # Steps that nobody has counted.
+            self._first = self._row = None
+            self._partial = self.inner.mid_episode()
         return call(*args, **options)
 
     def _core_steps(self, call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         if self._in_core:
             return call(*args, **options)
         result = self._in_the_core(call, args, options)
-        step = infos.on_host(self.inner.unpack(result))  # Wrappers may write into these arrays.
+        step = infos.copied(self.inner.unpack(result))
         counts = self.inner.counts(step)
         if counts.before is not None:
             self._note_restart(counts.before)
-        if self._row is None:
-            self._row = _CoreRow(step, counts)
+        if (row := self._core_row()) is None:
+            self._first = step, counts
         else:
-            self._row.repeat(_CoreRow(step, counts))
+            row.repeat(_CoreRow(step, counts))
         return result
 
     def _core_resets(self, call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -171,13 +207,13 @@ class WrappedVector(VectorEnvAdapter):
 
     def _marked_layer_steps(self, call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         result = call(*args, **options)
-        self._marked_rewards = infos.on_host(infos.vector_step(result)).rewards
+        self._marked_rewards = infos.copied(infos.vector_step(result)).rewards
         return result
 
     def _note_restart(self, restart: Restart) -> None:
         self._loose &= ~restart.began
         self._partial &= ~restart.began
-        if (row := self._row) is None:
+        if (row := self._core_row()) is None:
             if (earlier := self._restart) is not None:
                 began = earlier.began | restart.began
                 restart = (restart if earlier.finished is None else earlier)._replace(began=began)
@@ -188,11 +224,6 @@ class WrappedVector(VectorEnvAdapter):
             finished = restart.finished[row.ids]
             row.over, row.terminated = row.over | finished, row.terminated | finished
             row.score += restart.late_scores[row.ids] * finished
-
-    def _of_all(self, ids: Array | slice, values: Array) -> Array:
-        mask = self._no.copy()
-        mask[ids] = values
-        return mask
 
     def awaits_reset(self, done: Array) -> Array:
         return self.inner.awaits_reset(done) & ~self._reset_in_step
@@ -226,8 +257,9 @@ class WrappedVector(VectorEnvAdapter):
         self.inner.close()
 
 
-def differ(first: Array, second: Array, rows: Array) -> bool:
-    """Whether two rewards for the same rows differ by more than rounding to float32."""
+def differ(first: Array, second: Array, idle: Array | None) -> bool:
+    """Whether two rewards for the rows that were played differ by more than rounding to float32."""
     if first.tobytes() == second.astype(first.dtype).tobytes() and first.dtype.kind == "f":
         return False
+    rows = slice(None) if idle is None else ~idle
     return not np.allclose(first[rows], second[rows], ROUNDING, 0, equal_nan=True)

@@ -89,9 +89,12 @@ class Tracker:
             if (
                 type(rewards) is type(terminated) is type(truncated) is ndarray
                 and rewards.shape == terminated.shape == truncated.shape == shape
-                and envs is idle is partial is None
+                and envs is partial is None
                 and not self.columns
+                and (idle is None or (type(idle) is ndarray and idle.shape == shape))
             ):
+                if idle is not None:
+                    block.put_marks("idle", row, idle)
                 if rewards.dtype is block.raw_dtype and terminated.dtype is truncated.dtype is FLAG:
                     block.raw += rewards.tobytes(), terminated.tobytes(), truncated.tobytes()
                 else:

@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 
 from rollbook.envs import infos
-from rollbook.envs.infos import VectorStep
+from rollbook.envs.infos import VectorStep, any_of, if_any
 from rollbook.envs.subenvs import SubEnvProbes, SubEnvs
-from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter, any_of, if_any
+from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
 from rollbook.envs.vector_wrappers import differ
 from rollbook.envs.wrappers import (
     WrapperStack,
@@ -73,8 +73,8 @@ class GymVector(VectorEnvAdapter):
         # With no way to look inside, a recorder's entries are the only sign of shaping.
         opaque = not (self.sub_envs or _is_native(core) or any(map(is_recorder, walk(env))))
         self._totals = np.full(self.num_envs, np.nan) if opaque else None
-        simple = self._trusted and not self._probes and not opaque
-        self.marks_idle = not simple or self.autoreset == "disabled"
+        self._simple = self._trusted and not self._probes and not opaque
+        self.marks_idle = not self._simple or self.autoreset == "disabled"
         self._ended = np.zeros(self.num_envs, bool)  # And not reset since.
         self._undecided = self._ended
         self._surely_over: Array | None = None
@@ -103,10 +103,17 @@ class GymVector(VectorEnvAdapter):
         if not self.marks_idle:
             return Counts(*step[1:4])
         step = infos.on_host(step)
+        if self._simple and self.autoreset == "same_step":
+            return Counts(*step[1:4])
         return self._from_probes(step, self._probes) if self._probes else self._from_mode(step)
 
     def _from_probes(self, step: VectorStep, probes: SubEnvProbes) -> Counts:
         seen, waiting = probes.take(), self._ended
+        resets_itself = self._known_code and self.autoreset in ("same_step", "next_step")
+        if resets_itself and not (seen.unusual or any_of(self._undecided)):
+            done, self._surely_over = step.terminated | step.truncated, None
+            self._ended = done if self.autoreset == "next_step" else waiting
+            return Counts(seen.score, step.terminated, done, None, if_any(~seen.stepped))
         if not self._stepped and not any_of(seen.stepped | seen.reset):
             probes.close()  # Its `envs` are not what it steps.
             self._probes, self.has_own_score = None, False
@@ -114,7 +121,7 @@ class GymVector(VectorEnvAdapter):
         self._stepped, self._surely_over = True, seen.surely_over
         done, score = (step.terminated | step.truncated) & seen.stepped, seen.score
         if not self._known_code and not self.has_own_score:
-            self._shaped = self._shaped or differ(step.rewards, score, seen.stepped)
+            self._shaped = self._shaped or differ(step.rewards, score, ~seen.stepped)
             score = step.rewards
         over, partial, before = done & ~seen.goes_on, seen.partial, None
         if any_of(waiting):

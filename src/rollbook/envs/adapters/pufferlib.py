@@ -11,8 +11,8 @@ import numpy as np
 
 from rollbook.envs import infos
 from rollbook.envs.hooks import Hooks
-from rollbook.envs.infos import VectorStep
-from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter, any_of, if_any
+from rollbook.envs.infos import VectorStep, any_of, if_any
+from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
 from rollbook.envs.wrappers import comes_from, is_from_gym, is_instance
 from rollbook.episodes.columns import StepView
 from rollbook.episodes.scores import Reward

@@ -62,6 +62,8 @@ def private():
     rb.train("ppo", "CartPole-v1", workers=2, out="two", callback=inspect, **SMALL)
     assert not [c for c in psutil.Process().children(recursive=True) if c.status() != "zombie"]
     assert os.environ["HOME"] == home
+    # A second private Ray in one process needs the token that the first one wrote.
+    assert rb.train("ppo", "CartPole-v1", workers=1, **SMALL).steps == SMALL["steps"]
 
 
 def cluster():

@@ -36,6 +36,8 @@ def evaluate(
     deterministic: bool | None = None,
     columns: ColumnSpecs | None = None,
     step_cap: int = STEP_CAP,
+    statistics: Statistics | None = None,
+    warn_unseen: bool = True,
     **env_options: Any,
 ) -> Episodes:
     """Play exactly `episodes` episodes, each to its end. Row k is episode k, seeded from (seed, k).
@@ -43,48 +45,25 @@ def evaluate(
     `env` is a name, a function that makes one env, or a ready env. `env_options` are `env_kwargs`,
     `wrappers`, `max_episode_steps` and `action_repeat`. An episode longer than `step_cap` is an
     error, so that an env that never ends cannot hang the program.
+
+    A run passes its training env's `statistics`, and warns of columns with no value when it closes.
     """
-    played = play_evaluation(
-        policy,
-        env,
-        episodes,
-        num_envs=num_envs,
-        seed=seed,
-        deterministic=deterministic,
-        columns=columns,
-        step_cap=step_cap,
-        **env_options,
-    )
-    warn_of_unseen(played.context.unseen)
-    return played
-
-
-def play_evaluation(
-    policy: Any,
-    env: Any,
-    episodes: int = 10,
-    *,
-    num_envs: int | None = None,
-    seed: int = 0,
-    deterministic: bool | None = None,
-    columns: ColumnSpecs | None = None,
-    step_cap: int = STEP_CAP,
-    statistics: Statistics | None = None,
-    **env_options: Any,
-) -> Episodes:
-    """`evaluate` for a run, which brings its training's `statistics` and warns for itself."""
     check_counts(seed, episodes=episodes, num_envs=num_envs, step_cap=step_cap)
     env_config = env_config_for(env, columns, env_options)
     usual = min(episodes, DEFAULT_NUM_ENVS)
     with preserved_global_rngs(), closing(open_envs(env_config, num_envs, usual)) as envs:
         if isinstance(envs, Team):
             with preserved_global_rngs(seed):
-                return play_team(
+                played = play_team(
                     policy, envs.env, episodes, seed, env_config.columns, step_cap, deterministic
                 )
-        actor = as_actor(policy, deterministic, on_device=envs.on_device)
-        with as_trained(actor, envs, statistics) as actor:
-            return Evaluator(envs, env_config.columns, step_cap)(actor, episodes, seed)
+        else:
+            actor = as_actor(policy, deterministic, on_device=envs.on_device)
+            with as_trained(actor, envs, statistics) as actor:
+                played = Evaluator(envs, env_config.columns, step_cap)(actor, episodes, seed)
+    if warn_unseen:
+        warn_of_unseen(played.context.unseen)
+    return played
 
 
 class Evaluator:

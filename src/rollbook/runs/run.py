@@ -19,7 +19,7 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError, unknown
-from rollbook.rollouts.evaluate import play_evaluation
+from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs import interrupts
 from rollbook.runs.blocks import BlockFeed, as_block
@@ -217,7 +217,9 @@ class Run:
         self._check_open()
         columns = {**self._tracked.columns_for(env), **parse_columns(columns)}
         statistics = self._tracked.statistics_for(env, normalise_like)
-        episodes = play_evaluation(policy, env, columns=columns, statistics=statistics, **options)
+        episodes = evaluate(
+            policy, env, columns=columns, statistics=statistics, warn_unseen=False, **options
+        )
         mode = mode or action_mode(policy, options.get("deterministic"))
         return self.add_evaluation(episodes, mode)
 

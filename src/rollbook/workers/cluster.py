@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,9 +33,15 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
         if address:
             ray = _join(address)
         else:
-            ray = _start(stack.enter_context(tempfile.TemporaryDirectory()), workers)
+            ray = _start(_private_home().name, workers)
         stack.callback(ray.shutdown)
         yield ray
+
+
+@cache
+def _private_home() -> tempfile.TemporaryDirectory[str]:
+    """One for the process: Ray writes its token there only once, and each later start needs it."""
+    return tempfile.TemporaryDirectory()
 
 
 def _join(address: str) -> Any:

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 from toys import HAS_MODES, MODES, vector
-from witness import Dying, Ending, Game, Listed, Paying, Repeating, Witness
+from witness import Dying, Ending, Game, Listed, Paying, Repeating, Settling, Witness
 
 HAS_SB3, HAS_JAX = (importlib.util.find_spec(name) for name in ("stable_baselines3", "jax"))
 if HAS_SB3:
@@ -73,6 +73,7 @@ def single_part(rng, below):
         home_made(rng, Paying, "shapes", pay=pay),
         home_made(rng, Paying, "neutral", pay=unchanged),
         home_made(rng, gym.Wrapper, "neutral"),
+        home_made(rng, Settling, "shapes"),
         home_made(rng, Ending, "ends", steps=rng.randint(2, 8), terminates=rng.random() < 0.7),
         home_made(rng, Dying, "shapes", goes_on=rng.random() < 0.7),
         home_made(rng, Repeating, "shapes" if careless else "neutral", times=2, careless=careless),

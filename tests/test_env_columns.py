@@ -52,7 +52,7 @@ def test_a_key_that_comes_late_makes_the_episodes_before_it_false():
 
     with rb.Run("run", sinks=["csv"]) as run:
         env = run.track(late(), {"won": "any"})
-        run.evaluate(zeros, late, episodes=2)
+        run.evaluate(zeros, late, episodes=2, columns={"won": "any"})
         for _ in range(4):
             env.reset()
             env.step(0)
@@ -107,6 +107,16 @@ def test_a_vec_envs_resets_have_infos_too():
     from stable_baselines3.common.vec_env import DummyVecEnv
 
     check_levels(rb.collect(zeros, DummyVecEnv([levels]), 9, columns=LEVELS).episodes)
+
+
+def test_an_evaluation_has_no_value_in_the_columns_that_its_env_lacks():
+    columns = {"cost": rb.Column(lambda step: step.info["cost"], "sum"), "paid": "cost:any"}
+    with rb.Run("run") as run:
+        play_single(run.track(Scripted([[1]], [[{"cost": 2}]]), columns), 2)
+        played = run.evaluate(zeros, "CartPole-v1", episodes=2)
+    for table in (played, rb.read("run").evaluations):
+        assert [table.summary(name).count for name in (*columns, "length")] == [0, 0, 2]
+    assert rb.read("run").episodes["cost"].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("tracked", ["single", "vector"])

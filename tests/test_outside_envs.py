@@ -51,6 +51,23 @@ def test_supersuit_gives_each_agent_its_episodes(base_class):
     assert not rollout.episodes.summary().shaped
 
 
+@needs("supersuit")
+@pytest.mark.parametrize(("most", "score", "shaped"), [(1, 10, True), (9, 15, False)])
+def test_a_teams_label_is_true_under_supersuits_wrappers(most, score, shaped):
+    import supersuit
+
+    def make():
+        env = team([{"a": 1.0, "b": 2.0}] * 5)
+        env.possible_agents, env.metadata, env.render_mode = ["a", "b"], {}, None
+        return supersuit.clip_reward_v0(env, upper_bound=most)
+
+    played = rb.evaluate(zeros, make, 2).summary()
+    tracked = track(make(), 5, lambda: {"a": 0, "b": 0})[0].episodes.summary()
+    assert (played.mean, played.shaped) == (tracked.mean, tracked.shaped) == (score, shaped)
+    envs = supersuit.concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(make()), 2)
+    assert rb.evaluate(zeros, envs, 4).summary().shaped == shaped
+
+
 @needs("mo_gymnasium")
 def test_mo_gymnasium_scores_by_the_reward_that_is_made_a_number():
     import mo_gymnasium as mo

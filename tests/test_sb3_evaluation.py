@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from test_normalisers import Far
-from toys import Counting, Scripted, needs, pairs
+from toys import Scripted, needs, pairs
 
 import rollbook as rb
 
@@ -12,7 +12,7 @@ pytest.importorskip("stable_baselines3")
 
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.callbacks import EvalCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from rollbook.integrations.sb3 import RollbookCallback
 
@@ -107,12 +107,27 @@ def test_the_last_step_has_the_last_policys_evaluation_alone_and_the_columns():
     assert set(data.evaluations["seen"]) == set(data.episodes["seen"]) == {104}
 
 
-def test_another_callbacks_steps_in_the_training_env_spoil_no_row():
-    Counting.truth.clear()
-    model = A2C("MlpPolicy", Counting(), seed=0)
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_callbacks_steps_in_the_training_env_spoil_no_row(order):
+    model = A2C("MlpPolicy", Scripted([[1] * 5]), seed=0)
     other = EvalCallback(model.env, eval_freq=17, n_eval_episodes=2, verbose=0)
-    model.learn(200, [RollbookCallback("run"), other])
+    model.learn(200, [RollbookCallback("run"), other][::order])
     data = rb.read("run")
     assert (data.books.clock, data.books.balanced) == (200, True)
     assert len(data.episodes) > 15
-    assert set(pairs(data.episodes)) <= set(Counting.truth)
+    assert set(pairs(data.episodes)) == {(5, 5)}
+
+
+@pytest.mark.parametrize("in_processes", [False, True])
+def test_resetting_one_env_of_a_vec_env_cuts_only_its_episode(in_processes):
+    makers = [lambda: Scripted([[1] * 5])] * 2
+    with rb.Run("run") as run:
+        envs = run.track(SubprocVecEnv(makers, "fork") if in_processes else DummyVecEnv(makers))
+        envs.reset()
+        for step in range(8):
+            envs.step(np.zeros(2, int))
+            if step == 2:
+                envs.env_method("reset", indices=[0])
+    envs.close()
+    data = rb.read("run")
+    assert (data.episodes.returns.tolist(), data.excluded.lengths.tolist()) == ([5, 5], [3, 3])

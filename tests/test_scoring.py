@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 from test_gymnasium import KINDS, play_single, recorded, reset_and_play, three_lives
 from toys import MODES, Scripted, needs, needs_modes, play, vector, zeros
-from witness import Ending, Paying
+from witness import Ending, Paying, Repeating
 
 import rollbook as rb
 
@@ -176,6 +177,105 @@ def test_a_vector_wrapper_that_repeats_steps_joins_no_games():
     data = recorded(VectorRepeat(vector(makers)), reset_and_play(6))
     assert data.episodes.where(env=0).returns.tolist() == [4] * 3
     assert set(data.episodes.where(env=1).returns) == {3}
+
+
+class Settling(gym.Wrapper):
+    def reset(self, **options):
+        self.env.reset(**options)
+        self.step(0)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return self.env.step(action)
+
+
+def scores_of(make, mode, steps=20):
+    if mode is None:
+        data = recorded(make(), lambda env: play_single(env, steps))
+    else:
+        data = recorded(vector([make], mode), reset_and_play(steps, mode))
+    return data.episodes.returns.tolist()[:3], label(data)
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.parametrize(
+    ("make", "found"),
+    [
+        (lambda: Settling(steady(5)), ([3] * 3, "shaped")),
+        (lambda: Settling(RecordEpisodeStatistics(steady(5))), ([5] * 3, "record")),
+        (lambda: RewardLogger(RecordEpisodeStatistics(Settling(steady(5)))), ([3] * 3, "shaped")),
+    ],
+)
+def test_a_wrappers_calls_of_its_own_step_are_no_steps_of_the_agent(make, found, mode):
+    assert scores_of(make, mode) == found
+
+
+def test_an_env_whose_reset_takes_a_step_of_its_own_is_not_shaped():
+    class Lander(Scripted):
+        def reset(self, **options):
+            super().reset(**options)
+            return self.step(0)[0], {}
+
+    assert scores_of(lambda: RewardLogger(Lander()), None) == ([2] * 3, "seen")
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.parametrize("record", [RecordEpisodeStatistics, gym.Wrapper])
+def test_a_wrapper_may_put_another_env_inside_itself(mode, record):
+    class Tasks(gym.Wrapper):
+        turn = 0
+
+        def reset(self, **options):
+            self.env, self.turn = record(steady(5, reward=1 + self.turn % 2)), self.turn + 1
+            return self.env.reset(**options)
+
+    scores, source = scores_of(lambda: Tasks(record(steady(1))), mode)
+    assert (scores, source != "shaped") == ([5, 10, 5], True)
+    played = rb.evaluate(zeros, Scripted, 3, wrappers=[Tasks, bonus], num_envs=1)
+    assert (played.returns.tolist(), played.summary().shaped) == ([5, 10, 5], False)
+
+
+@pytest.mark.parametrize(
+    ("keep", "found"), [(lambda f: f, (5, "record")), (partial, (50, "shaped"))]
+)
+def test_a_wrapper_that_has_kept_the_step_method(keep, found):
+    class Quick(gym.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.inner_step, self.frame_skip = keep(env.step), None
+
+        def step(self, action):
+            obs, reward, *rest = self.inner_step(action)
+            return obs, 10 * reward, *rest
+
+    scores, source = scores_of(lambda: Quick(RecordEpisodeStatistics(steady(5))), "same_step")
+    assert (set(scores), source) == ({found[0]}, found[1])
+
+
+def test_rounding_in_a_repeat_is_no_shaping():
+    class Single(Scripted):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, np.float32(reward), *rest
+
+    def make():
+        return Repeating(Single([[1000.1, 0.001, -1000.1] * 2]), 3, careless=False)
+
+    assert not rb.evaluate(zeros, make, 2).summary().shaped
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tracked_env_passes_the_checker_and_can_be_saved_by_its_attributes():
+    from gymnasium.utils.env_checker import check_env
+
+    with rb.Run("run") as run:
+        check_env(run.track(gym.make("CartPole-v1").unwrapped), skip_render_check=True)
+        env = run.track(base := steady(9))
+        env.reset()
+        vars(base).update(copy.deepcopy(vars(base)))
+        for _ in range(3):
+            env.step(0)
+    assert (base.t, "step" in vars(base)) == (3, False)
 
 
 def test_watching_leaves_no_trace_on_an_env_or_its_copies():

@@ -150,6 +150,15 @@ class Repeating(gym.Wrapper):
         return obs, total, terminated, truncated, info
 
 
+class Settling(gym.Wrapper):
+    """Its reset takes a step through its own `step`."""
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        obs, _, terminated, truncated, _ = self.step(0)
+        return self.env.reset() if terminated or truncated else (obs, info)
+
+
 class Listed(gym.vector.VectorEnv):
     """A home-made vector env. Its envs are `envs`, unless it hides them."""
 

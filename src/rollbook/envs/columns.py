@@ -98,14 +98,32 @@ def one_per_env(name: str, values: Any, seen: Any, count: int) -> Array:
     return with_gaps(to_host(values).ravel(), seen)
 
 
-def for_any_form(columns: Mapping[str, Column], form: Form) -> dict[str, Column]:
+class Inherited(Column):
+    """A tracked env's column, in an evaluation whose env may have nothing of the kind."""
+
+
+def for_any_form(
+    columns: Mapping[str, Column], form: Form, kind: type[Column]
+) -> dict[str, Column]:
     """A tracked env's columns, for an evaluation whose steps may come in another form."""
+    call = _call_if_it_fits if kind is Inherited else _call_in_form
     return {
-        name: column
-        if isinstance(column.source, str)
-        else Column(partial(_call_in_form, column, form), column.reduce)
-        for name, column in columns.items()
+        name: kind(
+            each.source if isinstance(each.source, str) else partial(call, each, form), each.reduce
+        )
+        for name, each in columns.items()
     }
+
+
+def asked_for(columns: Mapping[str, Column]) -> dict[str, Column]:
+    return {name: each for name, each in columns.items() if not isinstance(each, Inherited)}
+
+
+def _call_if_it_fits(column: Column, form: Form, step: StepView) -> Any:
+    try:
+        return _call_in_form(column, form, step)
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return None
 
 
 def _call_in_form(column: Column, form: Form, step: StepView) -> Any:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rollbook.envs.batching import rows_where
-from rollbook.envs.columns import over_repeats
+from rollbook.envs.columns import asked_for, over_repeats
 from rollbook.envs.protocol import CompiledEnvs, Step
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.scores import Reward
@@ -70,7 +70,7 @@ class FunctionalEnvs(CompiledEnvs):
         self.reward = dynamics.reward
         self.limit = limit
         self.repeat = repeat
-        self._columns = columns
+        self._columns = asked_for(columns)  # A tracked env's functions could not be traced.
         self._start_all = jax.jit(jax.vmap(self._start))
 
     def reset(self, seed: int) -> tuple[Any, Any]:

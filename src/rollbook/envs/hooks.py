@@ -5,7 +5,7 @@ and pickles of the object have no hooks.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 # It gets the method that it stands in for, and then the call's own arguments.
@@ -19,7 +19,7 @@ class Hooks:
     """Hooks that are removed together."""
 
     def __init__(self) -> None:
-        self._added: list[tuple[_Hooked, str, Hook]] = []
+        self._removals: list[Callable[[], None]] = []
 
     def add(self, env: object, method: str, hook: Hook) -> None:
         while stands_for := getattr(type(env), "_stands_for", None):
@@ -28,7 +28,7 @@ class Hooks:
         if not isinstance(hooked, _Hooked):
             hooked = vars(env)[_REDUCE] = _Hooked(env)
         hooked.add(method, hook)
-        self._added.append((hooked, method, hook))
+        self.on_close(functools.partial(hooked.remove, method, hook))
 
     def add_to_all(self, env: object, methods: tuple[str, ...], hook: Hook) -> None:
         """To those of these methods that the env's class has."""
@@ -36,10 +36,33 @@ class Hooks:
             if hasattr(env.__class__, method):
                 self.add(env, method, hook)
 
+    def add_outermost(self, env: object, hooks: Mapping[str, Hook]) -> None:
+        """Hooks that pass over the calls which these methods make of each other or themselves.
+
+        A `reset` that takes a step of its own, as LunarLander's does, has not been stepped.
+        """
+        busy = False
+
+        def outermost(hook: Hook, call: Hook, /, *args: object, **options: object) -> object:
+            nonlocal busy
+            if busy:
+                return call(*args, **options)
+            busy = True
+            try:
+                return hook(call, *args, **options)
+            finally:
+                busy = False
+
+        for method, hook in hooks.items():
+            if hasattr(env.__class__, method) or method in vars(env):
+                self.add(env, method, functools.partial(outermost, hook))
+
+    def on_close(self, removal: Callable[[], None]) -> None:
+        self._removals.append(removal)
+
     def close(self) -> None:
-        while self._added:
-            hooked, method, hook = self._added.pop()
-            hooked.remove(method, hook)
+        while self._removals:
+            self._removals.pop()()
 
 
 def can_hook(env: object) -> bool:
@@ -53,6 +76,20 @@ def own_method(env: object, method: str) -> object:
     if isinstance(hooked, _Hooked) and method in hooked.hidden:
         return hooked.hidden[method]
     return own.get(method)
+
+
+class _Installed(functools.partial[object]):
+    """A hooked method. An env that copies its own attributes gives its copy the plain one."""
+
+    env: object
+    method: str
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        twin = memo.get(id(self.env))
+        return self if twin is None else getattr(twin, self.method)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self.env, self.method)
 
 
 class _Hooked:
@@ -91,8 +128,17 @@ class _Hooked:
     def _install(self, method: str) -> None:
         call, hooks = self._chains[method]
         for hook in hooks:
-            call = functools.update_wrapper(functools.partial(hook, call), call, updated=())
+            installed = _Installed(hook, call)
+            installed.env, installed.method = self._env, method
+            call = functools.update_wrapper(installed, call, updated=())
         vars(self._env)[method] = self._installed[method] = call
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        twin = memo.get(id(self._env))
+        return self if twin is None else getattr(twin, _REDUCE)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self._env, _REDUCE)
 
     def __call__(self, protocol: int) -> object:
         env, own = self._env, vars(self._env)

@@ -13,7 +13,7 @@ from gymnasium.envs.registration import load_env_creator
 from rollbook.envs.adapters.old_gym import OldGym
 from rollbook.envs.adapters.pettingzoo import Team
 from rollbook.envs.config import EnvConfig, agreed, check_arguments, checked_call, errors_explained
-from rollbook.envs.detect import COMPILED, as_envs, compiled_adapter, vector_adapter
+from rollbook.envs.detect import as_envs, compiled_adapter, vector_adapter
 from rollbook.envs.protocol import Envs
 from rollbook.envs.proxy import is_tracked, proxies_in, set_aside
 from rollbook.envs.serial import SerialEnvs
@@ -35,13 +35,6 @@ FAMILIES = {
 
 def is_name(source: Any) -> bool:
     return isinstance(source, str) and not is_reference(source)
-
-
-def is_compiled(source: Any) -> bool:
-    """Whether this names or is a JAX env. What a function would make is not known."""
-    if is_name(source):
-        return FAMILIES.get(source.partition("/")[0], ("", "", ""))[2] in COMPILED
-    return bool(compiled_adapter(source))
 
 
 def is_ready(env: Any) -> bool:

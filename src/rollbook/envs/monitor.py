@@ -7,7 +7,9 @@ import numpy as np
 
 from rollbook.envs import infos
 from rollbook.envs.columns import VectorColumns
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.infos import VectorStep
+from rollbook.envs.subenvs import SubEnvs
 from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
 from rollbook.episodes.columns import Column
 from rollbook.episodes.table import Array
@@ -20,6 +22,9 @@ class EpisodeMonitor:
         self.started = False  # Whether it is known which episodes were seen from their start.
         self._columns = VectorColumns(columns, adapter.num_envs) if columns else None
         self._last: Counts | None = None
+        self._hooks = Hooks()
+        if sub_envs := SubEnvs.of(adapter.core):
+            sub_envs.watch_resets(self._hooks, self._note_single_resets)
 
     def before_step(self) -> None:
         if not self.started:
@@ -70,7 +75,13 @@ class EpisodeMonitor:
 
     def close(self) -> None:
         self._finish_undecided()
+        self._hooks.close()
         self.adapter.close()
+
+    def _note_single_resets(self, envs: list[int]) -> None:
+        """These leave any autoreset pending, so they only cut the episodes that are open."""
+        mask = np.isin(np.arange(self.adapter.num_envs), envs) & (self.tracker.open_lengths > 0)
+        self.tracker.reset(mask, by_loop=True)
 
     def _finish(self, restart: Restart) -> None:
         if restart.finished is not None and restart.late_scores is not None:

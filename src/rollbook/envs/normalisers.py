@@ -6,7 +6,7 @@ same place among the wrappers.
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,11 +40,10 @@ class Normaliser:
         by_key = self.moments if isinstance(self.moments, dict) else {None: self.moments}
         return {key: np.shape(each.mean) for key, each in by_key.items()}
 
-    def check_fits(self, space: Any) -> None:
+    def fits(self, space: Any) -> bool:
         parts = getattr(space, "spaces", None)
         shapes = {k: v.shape for k, v in parts.items()} if isinstance(parts, dict) else {}
-        if not self.shapes.items() <= {None: space.shape, **shapes}.items():
-            raise _not_wrapped_alike(self)
+        return self.shapes.items() <= {None: space.shape, **shapes}.items()
 
     def __call__(self, obs: Any) -> Any:
         def scaled(values: Any, moments: Any) -> Any:
@@ -62,37 +61,47 @@ class Statistics:
 
     normalisers: list[Normaliser]
     env: Any
+    asked_for: bool  # Whether they are known to be wanted, even in an env with no normaliser.
 
     @classmethod
-    def of(cls, env: Any) -> "Statistics | None":
-        return cls(found, env) if (found := normalisers_in(env)) else None
+    def of(cls, env: Any, *, asked_for: bool) -> "Statistics | None":
+        return cls(found, env, asked_for) if (found := normalisers_in(env)) else None
+
+    def suit(self, env: Any) -> bool:
+        """Whether the env has normalisers of its own that can take these."""
+        return [each.shapes for each in normalisers_in(env)] == [e.shapes for e in self.normalisers]
+
+    def given_to(self, env: Any) -> AbstractContextManager[None]:
+        own = any(layer is self.env for layer in walk(env))
+        return _frozen(env, None if own else self.normalisers)
 
     @contextmanager
-    def watched(self) -> Iterator[list[object]]:
+    def watched(self) -> Iterator[list[str]]:
         """Yields a list that grows whenever somebody looks at the live statistics."""
-        reads: list[object] = []
-        layers = [layer for layer in walk_with_sub_envs(self.env) if _normalises(layer)]
+        reads: list[str] = []
+
+        def look(moments: object, name: str) -> object:
+            reads.append(name)
+            return object.__getattribute__(moments, name)
+
+        def ask(
+            call: Callable[..., object], /, name: str, *args: object, **options: object
+        ) -> object:
+            reads.extend([name] if "obs_rms" in (name, *args) else [])
+            return call(name, *args, **options)
+
+        layers = list(walk_with_sub_envs(self.env))
+        live = {
+            id(each): each for layer in filter(_normalises, layers) for each in _each(layer.obs_rms)
+        }
         with ExitStack() as stack:
-            for own in {id(layer.__dict__): layer.__dict__ for layer in layers}.values():
-                stack.callback(own.update, obs_rms=own["obs_rms"])
-                own["obs_rms"] = _Watched(own["obs_rms"], reads)
+            hooks = stack.enter_context(closing(Hooks()))
+            for layer in filter(SubEnvs.of, layers):
+                hooks.add_to_all(layer, ("call", "get_attr"), ask)
+            for moments in live.values():
+                stack.callback(setattr, moments, "__class__", kind := type(moments))
+                moments.__class__ = type(kind.__name__, (kind,), {"__getattribute__": look})
             yield reads
-
-
-class _Watched:
-    def __init__(self, moments: Any, reads: list[object]):
-        self._moments, self._reads = moments, reads
-
-    def __getattr__(self, name: str) -> Any:
-        self._reads.append(name)
-        return getattr(self._moments, name)
-
-    def __getitem__(self, key: str) -> Any:
-        return self.__getattr__("__getitem__")(key)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._moments)
 
 
 def _normalises(layer: object) -> bool:
@@ -135,7 +144,7 @@ def refuse_normalisers(envs: Sequence[Any]) -> None:
 
 
 @contextmanager
-def frozen(env: Any, trained: Sequence[Normaliser] | None) -> Iterator[None]:
+def _frozen(env: Any, trained: Sequence[Normaliser] | None) -> Iterator[None]:
     """Stop the env's own normalisers from learning, after giving them the `trained` statistics."""
     *_, core = walk(env)
     outer = len(normalising_layers(env))
@@ -173,17 +182,16 @@ def _each(moments: Any) -> list[Any]:
 
 
 @contextmanager
-def normalised_like(env: Any, trained: Sequence[Normaliser]) -> Iterator[Normaliser | None]:
-    """Make the env observe as the training env did.
+def with_normaliser(
+    env: Any, space: Any, trained: Sequence[Normaliser]
+) -> Iterator[Normaliser | None]:
+    """Put the normaliser into an env that has none, beneath the wrappers that followed it.
 
-    Yields the normaliser that is still to be applied to what it returns, if any.
+    If there were none, it is yielded instead, to be applied to what the env returns.
     """
-    own, first = normalisers_in(env), trained[0]
-    if [each.shapes for each in own] == [each.shapes for each in trained]:
-        with frozen(env, trained):
-            yield None
-        return
-    if own or len(trained) > 1 or first.epsilon is None:
+    first = trained[0]
+    unknown = len(trained) > 1 or first.epsilon is None or normalisers_in(env)
+    if unknown or not (first.above or first.fits(space)):
         raise _not_wrapped_alike(first)
     if not first.above:
         yield first

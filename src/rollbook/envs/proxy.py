@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollbook.envs.columns import Form, for_any_form
+from rollbook.envs.columns import Form, Inherited, for_any_form
 from rollbook.envs.hooks import RESETS, STEPS, Hooks, can_hook
 from rollbook.envs.normalisers import Normaliser, Statistics, normalisers_in
 from rollbook.envs.wrappers import walk_with_sub_envs
@@ -162,11 +162,12 @@ def was_bypassed(proxy: Tracked) -> bool:
 
 
 def columns_of(proxy: Tracked) -> dict[str, Column]:
-    return for_any_form(proxy._columns, proxy._form)
+    return for_any_form(proxy._columns, proxy._form, Inherited)
 
 
-def statistics_of(proxy: Tracked) -> Statistics | None:
-    return Statistics(found, proxy._inner) if (found := proxy._normalisers()) else None
+def statistics_of(proxy: Tracked, *, asked_for: bool) -> Statistics | None:
+    found = proxy._normalisers()
+    return Statistics(found, proxy._inner, asked_for) if found else None
 
 
 def proxies_in(env: Any) -> list[Tracked]:

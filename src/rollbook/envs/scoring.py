@@ -5,9 +5,10 @@ else as the env returns it. A meter beneath each unknown wrapper sees what is pa
 That gives the score, and shows whether it is still the reward of the env at the bottom.
 """
 
-import math
+import itertools
 from collections.abc import Callable
 from numbers import Real
+from types import MethodType
 from typing import Any
 
 from rollbook.envs.adapters.old_gym import five_values
@@ -30,10 +31,13 @@ ROUNDING = 1e-6  # A reward that has only passed through float32 is the same rew
 class _Meter:
     """What one layer has paid since it was last asked, up to its game's end."""
 
-    __slots__ = ("earned", "final", "over", "stepped", "usable", "was_over")
+    __slots__ = ("earned", "final", "gross", "over", "stepped", "usable", "was_over")
 
     def __init__(self, earned: float):
         self.earned, self.over, self.stepped = earned, False, False
+        self.gross = (
+            0.0  # The sum of the rewards' sizes, which bounds how a sum of them is rounded.
+        )
         self.usable: bool | None = None  # Whether its rewards are numbers, once it has paid one.
         self.final: float | None = None  # After a reset: what the game before it had still earned.
         self.was_over = False
@@ -43,18 +47,21 @@ class _Meter:
         self.stepped = True
         if not self.over and self.usable is not False:  # A careless repeat steps on past the end.
             try:
-                reward = result[1]
-                self.earned += reward if type(reward) is float else as_reward(reward)
+                reward = result[1] if type(result[1]) is float else as_reward(result[1])
+                self.earned, self.gross = self.earned + reward, self.gross + abs(reward)
                 self.over, self.usable = bool(result[2] or (len(result) == 5 and result[3])), True
             except (InputError, LookupError, TypeError, ValueError, RuntimeError):
                 self.usable = False
         return result
 
     def reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        self.restart()
+        return reset(*args, **options)
+
+    def restart(self) -> None:
         if self.final is None:
             self.final, self.was_over = self.earned, self.over
         self.earned, self.over, self.stepped = 0.0, False, False
-        return reset(*args, **options)
 
     @property
     def ended(self) -> bool:
@@ -82,30 +89,15 @@ class ScoreProbe:
 
     def __init__(self, env: Any, hooks: Hooks, beneath: object = None):
         """The score is taken no higher than at `beneath`, one of the env's layers."""
+        self._env, self._meter_hooks = env, Hooks()
         layers = _layers(env, beneath)
-        recorders = [depth for depth, layer in enumerate(layers[:-1]) if is_recorder(layer)]
-        mark = max([0, *recorders, *(d for d, layer in enumerate(layers) if layer is beneath)])
-        # The env may have been reset before it was watched, and a reset may pay.
-        earned, length = recorded_so_far(layers[mark]) if mark in recorders else (0.0, 0)
-        self._all: list[_Meter] = []
-        self._above_mark = 0
-        for depth, layer in enumerate(layers[1:], 1):
-            if not is_neutral(layers[depth - 1]) and can_hook(layer):
-                self._all.append(meter := _Meter(earned))
-                hooks.add(layer, "step", meter.step)
-                hooks.add_to_all(layer, ("reset",), meter.reset)
-                self._above_mark += depth <= mark
-        self._choose_meters(lambda meter: True)
-        self._settled = False
-        self._label: Reward = "record" if self._scored and mark in recorders else "seen"
-        self._may_swallow = not all(passes_on(layer, "reset") for layer in layers[:-1])
-        self._playing = bool(length or elapsed_steps(env))
+        self._base_depth = next((d for d, layer in enumerate(layers) if layer is beneath), 0)
+        self._playing = bool(self._place_meters(layers) or elapsed_steps(env))
         self._awaits_reset = self._lost_life = self._partial = False
         self._lives: Any = None
         self._ender: _Meter | None = None
-        self._real_enders: set[_Meter | None] = set()
-        hooks.add(env, "step", self._step)
-        hooks.add_to_all(env, ("reset",), self._reset)
+        hooks.on_close(self._meter_hooks.close)
+        hooks.add_outermost(env, {"step": self._step, "reset": self._reset})
 
         self.score = 0.0
         self.shaped = False  # Whether the score has ever differed from the bottom env's.
@@ -132,6 +124,50 @@ class ScoreProbe:
         """For an ending that no reset will follow: whether its wrapper's others were final."""
         return self.goes_on and self._ender in self._real_enders and not self._lost_life
 
+    def _place_meters(self, layers: list[Any]) -> int:
+        """Returns the steps that a recorder has seen of the game so far."""
+        self._meter_hooks.close()
+        recorders = [depth for depth, layer in enumerate(layers[:-1]) if is_recorder(layer)]
+        mark = max([self._base_depth, *recorders])
+        # The env may have been reset before it was watched, and a reset may pay.
+        earned, length = recorded_so_far(layers[mark]) if mark in recorders else (0.0, 0)
+        self._all: list[_Meter] = []
+        self._links: list[tuple[dict[str, object], object]] = []
+        self._above_mark = 0
+        for depth, (wrapper, layer) in enumerate(itertools.pairwise(layers), 1):
+            if not is_neutral(wrapper) and can_hook(layer) and can_hook(wrapper):
+                self._all.append(_Meter(earned))
+                self._watch(wrapper, layer, self._all[-1])
+                self._above_mark += depth <= mark
+        self._choose_meters(lambda meter: True)
+        self._settled = False
+        self._label: Reward = "record" if self._scored and mark in recorders else "seen"
+        self._may_swallow = not all(passes_on(layer, "reset") for layer in layers[:-1])
+        self._real_enders: set[_Meter | None] = set()
+        return length
+
+    def _watch(self, wrapper: object, layer: object, meter: _Meter) -> None:
+        calls, own = {"step": meter.step, "reset": meter.reset}, vars(wrapper)
+        # A wrapper may have kept the bound methods, which hooks on the layer would not reach.
+        kept = {
+            name: calls[method.__name__]
+            for name, method in own.items()
+            if isinstance(method, MethodType)
+            and method.__self__ is layer
+            and method.__name__ in calls
+        }
+        self._meter_hooks.add_outermost(layer, calls)
+        self._meter_hooks.add_outermost(wrapper, kept)
+        if own.get("env") is layer:
+            self._links.append((own, layer))
+
+    def _swapped(self) -> bool:
+        """Whether a wrapper has put another env inside itself, as multi-task ones do."""
+        for own, layer in self._links:  # noqa: SIM110 - At every step, `any` would be slow.
+            if own["env"] is not layer:
+                return True
+        return False
+
     def _choose_meters(self, wanted: Callable[[_Meter], object]) -> None:
         self._meters = list(filter(wanted, self._all))
         above_mark = list(filter(wanted, self._all[: self._above_mark]))
@@ -140,14 +176,20 @@ class ScoreProbe:
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         result = step(*args, **options)
-        _, reward, terminated, truncated, info = result if len(result) == 5 else five_values(result)
-        if not self._settled:  # Beneath a wrapper that makes a number of a vector, nothing counts.
-            self._choose_meters(lambda meter: meter.usable)
-            self._settled = all(meter.usable is not None for meter in self._all)
+        self._note_step(result if len(result) == 5 else five_values(result))
+        if self._swapped():
+            self._partial = self._scored is not None and not self.restarted
+            self._place_meters(list(walk(self._env)))
+        return result
+
+    def _note_step(self, result: tuple[object, Any, object, object, object]) -> None:
+        _, reward, terminated, truncated, info = result
+        if not self._settled:
+            self._settle(reward)
         self.late_score, self.idle, self.restarted = None, False, False
         if self._awaits_reset and self._only_resets():
             self.score, self.idle, self.partial = 0.0, True, False
-            return result
+            return
         self.in_doubt = self.goes_on = False
         self._playing, self.partial, done = True, self._partial, bool(terminated or truncated)
         score = reward if type(reward) is float else as_reward(reward)
@@ -156,12 +198,19 @@ class ScoreProbe:
             paid, scored = bottom.take(done), self._scored
             score = score if scored is None else paid if scored is bottom else scored.take(done)
             if score != paid and not self.shaped:
-                self.shaped = not math.isclose(score, paid, rel_tol=ROUNDING) and paid == paid
+                self.shaped = not abs(score - paid) <= ROUNDING * bottom.gross and paid == paid
+            bottom.gross = 0.0
         self.score = score
         before, self._lives = self._lives, info.get("lives") if isinstance(info, dict) else None
         if done:
             self._note_ending(bool(truncated), before)
-        return result
+
+    def _settle(self, reward: object) -> None:
+        """Leave out meters that are never stepped, or lie where rewards are still vectors."""
+        self._choose_meters(lambda meter: meter.usable)
+        self._settled = all(meter.usable is not None for meter in self._all)
+        if self._above_mark and self._all[self._above_mark - 1].usable is None:
+            self.shaped |= bool(reward)  # It was paid past the place where the score is taken.
 
     def _only_resets(self) -> bool:
         """On a step that follows an ending with no reset: an autoreset wrapper may see to it."""
@@ -195,8 +244,12 @@ class ScoreProbe:
         return next((meter for meter in reversed(self._meters) if meter.ended), None)
 
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        result = reset(*args, **options)
+        result, swapped = reset(*args, **options), self._swapped()
+        for meter in self._all if swapped else ():
+            meter.restart()
         self._note_reset()
+        if swapped:
+            self._place_meters(list(walk(self._env)))
         return result
 
     def _note_reset(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rollbook.envs.hooks import Hooks
+from rollbook.envs.hooks import RESETS, STEPS, Hooks
 from rollbook.envs.infos import any_of
 from rollbook.envs.scoring import ScoreProbe
 from rollbook.envs.wrappers import is_from_gym, is_instance, walk
@@ -41,6 +41,39 @@ class SubEnvs:
     def call(self, function: Callable[[Any], Result]) -> list[Result]:
         """The function's result for each env. It must be one that can be pickled."""
         return self.call_each([function] * self._env.num_envs)
+
+    def watch_resets(self, hooks: Hooks, note: Callable[[list[int]], None]) -> None:
+        """Tell of the envs that are reset one by one, past the vector env's own methods."""
+        inside = False
+
+        def own_call(call: Callable[..., object], /, *args: object, **options: object) -> object:
+            nonlocal inside
+            before, inside = inside, True
+            try:
+                return call(*args, **options)
+            finally:
+                inside = before
+
+        def reset(
+            index: int, call: Callable[..., object], /, *args: object, **kwargs: object
+        ) -> object:
+            if not inside:
+                note([index])
+            return call(*args, **kwargs)
+
+        def env_method(
+            call: Callable[..., object], /, method_name: str, *args: object, **kwargs: Any
+        ) -> object:
+            if method_name == "reset":
+                note(list(self._env._get_indices(kwargs.get("indices"))))
+            return call(method_name, *args, **kwargs)
+
+        if self._sb3_workers:
+            hooks.add(self._env, "env_method", env_method)
+        elif not self.remote:
+            hooks.add_to_all(self._env, STEPS + RESETS, own_call)
+            for index, env in enumerate(self._env.envs):
+                hooks.add(env, "reset", partial(reset, index))
 
     def call_first(self, function: Callable[[Any], Result]) -> Result:
         others: list[Any] = [bool] * (self._env.num_envs - 1)
@@ -168,8 +201,7 @@ def _attach_in_worker(path: Path, count: int, index: int, env: Any) -> str:
 
 def _attach(hooks: Hooks, board: _Board, index: int, env: Any) -> str:
     reporter = _Reporter(env, hooks, board, index)
-    hooks.add(env, "step", reporter.step)
-    hooks.add(env, "reset", reporter.reset)
+    hooks.add_outermost(env, {"step": reporter.step, "reset": reporter.reset})
     return reporter.probe.reward
 
 
@@ -197,18 +229,22 @@ class _Reporter:
             if probe.in_doubt and self._switches[_EAGER]:
                 result = copy.deepcopy(result[0]), *result[1:]  # The reset may reuse it.
                 self._early_reset = self._env.reset()
-                flags[_RESET] = False
+                self._report_reset()
         return result
 
     def reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        probe, flags = self.probe, self._flags
         result, self._early_reset = self._early_reset, None
         if result is None or args or options.get("seed") is not None or options.get("options"):
             result = reset(*args, **options)
-            if probe.late_score is not None:
-                self._scores[self._index] += probe.late_score
-                flags[_FINISHED] = True
+            self._report_reset()
+        self._flags[_RESET], self._flags[_GOES_ON] = True, self.probe.goes_on
+        return result
+
+    def _report_reset(self) -> None:
+        probe = self.probe
+        self._flags[_GOES_ON] = probe.goes_on
+        if probe.late_score is not None:
+            self._scores[self._index] += probe.late_score
+            self._flags[_FINISHED] = True
         if probe.shaped:  # Only ever set, since all workers write this one byte.
             self._switches[_SHAPED] = True
-        flags[_RESET], flags[_GOES_ON] = True, probe.goes_on
-        return result

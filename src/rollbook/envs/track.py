@@ -9,7 +9,7 @@ import numpy as np
 
 from rollbook.envs.adapters.gymnasium import DEAD
 from rollbook.envs.adapters.old_gym import final_values, five_values, two_values
-from rollbook.envs.adapters.pettingzoo import TrackedTeam, team_columns
+from rollbook.envs.adapters.pettingzoo import TeamProbe, TrackedTeam, team_columns
 from rollbook.envs.batching import as_reward
 from rollbook.envs.columns import read_single
 from rollbook.envs.detect import compiled_adapter, vector_adapter
@@ -47,10 +47,11 @@ def tracked(
         return kind(EpisodeMonitor(adapter, tracker, columns), columns)
     if autoreset is not None:
         raise InputError(f"autoreset={autoreset!r} cannot take effect: this is not a vector env")
-    if comes_from(env, "pettingzoo"):
-        tracker = make_tracker(1, "disabled", team_columns(env, columns), lambda: "seen")
-        return TrackedTeam(env, tracker, columns)
     hooks = Hooks()
+    if comes_from(env, "pettingzoo"):
+        named, team = team_columns(env, columns), TeamProbe(env, hooks)
+        tracker = make_tracker(1, "disabled", named, lambda: "shaped" if team.shaped else "seen")
+        return TrackedTeam(env, tracker, columns, hooks)
     probe = ScoreProbe.needed(env, hooks)
     tracker = make_tracker(1, "disabled", named, lambda: probe.reward if probe else "seen")
     return TrackedEnv(env, tracker, columns, probe, hooks)
@@ -72,10 +73,10 @@ class TrackedEnv(Tracked):
         self._reset_info: object = None
         self._state = "unseen"  # Then "playing", "in doubt" or "over".
 
-    def reset(self, *args: Any, **options: Any) -> Any:
+    def reset(self, *args: Any, **kwargs: Any) -> Any:  # Env checkers look for this very name.
         if self._calls.missed:
             self._cut_episodes()
-        result = self._calls.make(self._inner.reset, args, options)
+        result = self._calls.make(self._inner.reset, args, kwargs)
         if self._state == "in doubt":
             self._finish_late()
         elif self._state != "over":

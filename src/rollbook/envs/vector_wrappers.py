@@ -54,10 +54,12 @@ class WrappedVector(VectorEnvAdapter):
         super().__init__(inner.env, inner.core)
         self.inner, self.num_envs = inner, inner.num_envs
         inner.marks_idle = True
-        self._hooks, self._in_core = Hooks(), False
-        self._hooks.add_to_all(self.core, STEPS, self._core_steps)
-        self._hooks.add_to_all(self.core, RESETS, self._core_resets)
-        self._hooks.add_to_all(self.env, STEPS + RESETS, self._top_is_called)
+        self._hooks = Hooks()
+        in_the_core = dict.fromkeys(STEPS, self._core_steps) | dict.fromkeys(
+            RESETS, self._core_resets
+        )
+        self._hooks.add_outermost(self.core, in_the_core)
+        self._hooks.add_outermost(self.env, dict.fromkeys(STEPS + RESETS, self._top_is_called))
 
         # VecNormalize marks the score as a recorder does: it hands out the rewards that it got.
         marks = [
@@ -176,9 +178,7 @@ class WrappedVector(VectorEnvAdapter):
         return call(*args, **options)
 
     def _core_steps(self, call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        if self._in_core:
-            return call(*args, **options)
-        result = self._in_the_core(call, args, options)
+        result, self._watched = call(*args, **options), True
         step = infos.copied(self.inner.unpack(result))
         counts = self.inner.counts(step)
         if counts.before is not None:
@@ -190,20 +190,10 @@ class WrappedVector(VectorEnvAdapter):
         return result
 
     def _core_resets(self, call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        if self._in_core:
-            return call(*args, **options)
         mask = self.inner.reset_mask(args, options)
-        result = self._in_the_core(call, args, options)
+        result, self._watched = call(*args, **options), True
         self._note_restart(self.inner.after_reset(mask, result))
         return result
-
-    def _in_the_core(self, call: Callable[..., Any], args: Any, options: Any) -> Any:
-        """A core's `step` may call its own `step_wait` or `reset`, which is no wrapper's doing."""
-        self._in_core = self._watched = True
-        try:
-            return call(*args, **options)
-        finally:
-            self._in_core = False
 
     def _marked_layer_steps(self, call: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         result = call(*args, **options)

@@ -6,6 +6,7 @@ Only libraries' own classes are recognised. What any other wrapper does is learn
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import gymnasium
@@ -193,7 +194,10 @@ def action_repeat(env: object) -> int | None:
     """The repeat of the env's wrappers. A physics engine's own substeps are not one."""
     *wrappers, _ = walk(env)
     names = "num_repeats", "_skip", "frame_skip"
-    repeat = math.prod(vars(wrapper).get(name, 1) for wrapper in wrappers for name in names)
+    declared = (
+        getattr(wrapper, "__dict__", {}).get(name) for wrapper in wrappers for name in names
+    )
+    repeat = math.prod(int(each) for each in declared if isinstance(each, Integral))
     return repeat if repeat > 1 else None
 
 

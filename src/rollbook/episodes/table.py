@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, overload
 
@@ -187,6 +187,13 @@ class Episodes:
 
     def with_context(self, **changes: Any) -> Episodes:
         return Episodes(self.rows, self._excluded, replace(self.context, **changes))
+
+    def without_defaults(self, names: Collection[str]) -> Episodes:
+        """These unseen columns are to have no value, even if their keys are seen elsewhere."""
+        unseen = {
+            n: u._replace(default=None) if n in names else u for n, u in self.context.unseen.items()
+        }
+        return self.with_columns(**dict.fromkeys(names)).with_context(unseen=unseen)
 
     def without_values(self, unseen: Mapping[str, Unseen]) -> Episodes:
         """With no value in these columns, since a 0 would pass for a measurement."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
 from stable_baselines3.common.vec_env import VecEnv
@@ -18,7 +19,7 @@ from rollbook.envs.proxy import hooks_of
 from rollbook.envs.subenvs import SubEnvs
 from rollbook.envs.track import TrackedVector, monitor_of
 from rollbook.envs.wrappers import WrapperStack, mask_method, walk, walk_with_sub_envs
-from rollbook.episodes.columns import ColumnSpecs, parse_columns
+from rollbook.episodes.columns import Column, ColumnSpecs, parse_columns
 from rollbook.episodes.summary import Summary
 from rollbook.errors import InputError
 from rollbook.integrations.common import RunOrPath, as_run, config_of, numbers_in
@@ -39,22 +40,31 @@ class _Follower:
     def __init__(self, tracked: TrackedVector):
         self.monitor = monitor_of(tracked)
         self.env = self.monitor.adapter.env
-        self._unclaimed = False
+        self._unclaimed: object = None  # The infos of a step that may not be training's.
         hooks: Hooks = hooks_of(tracked)
         hooks.add(self.env, "step", self._step)
         hooks.add(self.env, "reset", self._reset)
 
     def claim(self, step: dict[str, Any]) -> None:
-        """The last step was training's."""
-        self._unclaimed = False
-        result = step["new_obs"], step["rewards"], step["dones"], step["infos"]
-        self.monitor.note_step(result, step["actions"])
+        """Count the step that `learn` has just taken."""
+        if step["infos"] is self._unclaimed:
+            self._unclaimed = None
+            result = step["new_obs"], step["rewards"], step["dones"], step["infos"]
+            self.monitor.note_step(result, step["actions"])
+            return
+        # An earlier callback has played in the env since, so the step only takes its ticks.
+        nothing = np.zeros(self.env.num_envs, bool)
+        self.monitor.tracker.step(np.full(len(nothing), np.nan), nothing, nothing)
+        self.monitor.cut_episodes()
+        self._unclaimed = None
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         self._forget_unclaimed()
         self.monitor.before_step()
-        self._unclaimed = True
-        return step(*args, **options)
+        self._unclaimed = object()  # If it fails, some envs may have taken it.
+        result = step(*args, **options)
+        self._unclaimed = result[-1]
+        return result
 
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         self._forget_unclaimed()
@@ -63,9 +73,9 @@ class _Follower:
         return result
 
     def _forget_unclaimed(self) -> None:
-        if self._unclaimed:
+        if self._unclaimed is not None:
             self.monitor.cut_episodes()
-            self._unclaimed = False
+            self._unclaimed = None
 
 
 class _Memory:
@@ -172,7 +182,7 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
             self._eval_env,
             episodes=self._eval_episodes,
             mode="deterministic",
-            columns=for_any_form(self._columns, "list"),
+            columns=for_any_form(self._columns, "list", Column),
             normalise_like=self.training_env,
         )
         if -math.inf < (score := _score(played.summary())) >= self._memory.best:
@@ -199,7 +209,7 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
                     f"{training.observation_space}; pass one wrapped like the training one"
                 )
             actor = as_actor(_Policy(self.model, self._masked), None)
-            with as_trained(actor, envs, Statistics.of(training)):
+            with as_trained(actor, envs, Statistics.of(training, asked_for=True)):
                 if self._masked and not any(map(_gives_masks, built)):
                     raise InputError(
                         "the model trains with action masks, so eval_env needs the method "

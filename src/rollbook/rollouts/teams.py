@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rollbook.envs.adapters.pettingzoo import TrackedTeam, team_columns
+from rollbook.envs.adapters.pettingzoo import TeamProbe, TrackedTeam, team_columns
 from rollbook.envs.batching import stacker, unstack
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.protocol import first_seed
 from rollbook.envs.proxy import stop_tracking
 from rollbook.episodes.columns import Column
@@ -28,13 +29,14 @@ def play_team(
 ) -> Episodes:
     """`policy` is one for all agents, or a mapping by agent. Each acts on a batch of 1."""
     tracker = Tracker(1, "disabled", team_columns(env, columns))
-    tracked = TrackedTeam(env, tracker, columns)
+    probe = TeamProbe(env, hooks := Hooks())
+    tracked = TrackedTeam(env, tracker, columns, hooks)
     try:
         _play(policy, tracked, episodes, seed, cap, deterministic)
     finally:
         stop_tracking(tracked)
     played = tracker.drain().with_columns(step=lambda rows: rows["episode"])
-    return played.with_context(open_counts={}, early_until=0)
+    return played.with_context(open_counts={}, early_until=0, shaped=probe.shaped)
 
 
 def _play(

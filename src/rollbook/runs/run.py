@@ -215,11 +215,14 @@ class Run:
         `normalise_like` names another env to take those from, or is False for none.
         """
         self._check_open()
-        columns = {**self._tracked.columns_for(env), **parse_columns(columns)}
+        asked_for = parse_columns(columns)
+        columns = {**self._tracked.columns, **asked_for}
         statistics = self._tracked.statistics_for(env, normalise_like)
         episodes = evaluate(
             policy, env, columns=columns, statistics=statistics, warn_unseen=False, **options
         )
+        # This env may lack what training's had, and a default of 0 would be no measurement.
+        episodes = episodes.without_defaults(episodes.context.unseen.keys() - asked_for)
         mode = mode or action_mode(policy, options.get("deterministic"))
         return self.add_evaluation(episodes, mode)
 

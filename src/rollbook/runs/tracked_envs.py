@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from rollbook.envs.make import is_compiled
 from rollbook.envs.normalisers import Statistics
 from rollbook.envs.proxy import (
     Tracked,
@@ -27,20 +26,21 @@ class TrackedEnvs:
     def __init__(self) -> None:
         self.proxies: list[Tracked] = []
 
-    def columns_for(self, env: object) -> Mapping[str, Column]:
-        """A compiled env has other infos, and cannot run the functions of a tracked one."""
-        tracked = () if is_compiled(env) else self.proxies
-        return {name: column for each in tracked for name, column in columns_of(each).items()}
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        return {name: column for each in self.proxies for name, column in columns_of(each).items()}
 
     def statistics_for(self, env: Any, like: Any) -> Statistics | None:
         """Those of `like`, or else of the first tracked env that normalises its observations."""
         if like is False:
             return None
         if like is not None:
-            return statistics_of(like) if is_tracked(like) else Statistics.of(like)
-        return next(
-            filter(None, map(statistics_of, [env] if is_tracked(env) else self.proxies)), None
+            return (statistics_of if is_tracked(like) else Statistics.of)(like, asked_for=True)
+        found = (
+            statistics_of(each, asked_for=False)
+            for each in ([env] if is_tracked(env) else self.proxies)
         )
+        return next(filter(None, found), None)
 
     def close(self, counted_nothing: bool) -> InputError | None:
         """Returns the error to raise once the run is safely closed, if it missed every step."""

@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,13 +29,11 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
             )
         yield sys.modules["ray"]
         return
-    with ExitStack() as stack:
-        if address:
-            ray = _join(address)
-        else:
-            ray = _start(_private_home().name, workers)
-        stack.callback(ray.shutdown)
+    ray = _join(address) if address else _start(_private_home().name, workers)
+    try:
         yield ray
+    finally:
+        ray.shutdown()
 
 
 @cache

@@ -12,6 +12,7 @@ import numpy as np
 
 from rollbook.envs import infos
 from rollbook.envs.adapters.pools import AtariSignal, Pool, PoolEnvs
+from rollbook.envs.columns import asked_for
 from rollbook.envs.config import EnvConfig
 from rollbook.envs.infos import VectorStep
 from rollbook.envs.protocol import Envs
@@ -61,12 +62,12 @@ def by_name(name: str, config: EnvConfig, num_envs: int) -> Envs:
         config.refuse("Procgen's games keep their own limits", "max_episode_steps")
     if limit := config.limit(keywords.get("max_episode_steps")):
         keywords["max_episode_steps"] = limit
-    signal, repeat, stack = None, config.action_repeat or 1, 1
+    signal, repeat, stack, columns = None, config.action_repeat or 1, 1, config.columns
     if "episodic_life" in options:
         signal, repeat = AtariSignal.take(keywords, "reward_clip", "episodic_life"), 1
         keywords["frame_skip"] = config.repeat(keywords.get("frame_skip"), options["frame_skip"])
     elif repeat > 1:
-        if config.columns or keywords.get("batch_size"):
+        if (columns := asked_for(columns)) or keywords.get("batch_size"):
             config.refuse("EnvPool repeats only in sync, and without columns", "action_repeat")
         stack = keywords.pop("frame_stack", 1) if from_pixels else 1
 
@@ -78,7 +79,7 @@ def by_name(name: str, config: EnvConfig, num_envs: int) -> Envs:
             pool = RepeatingPool(pool, repeat, stack) if repeat > 1 else pool
             return EnvPool(pool, pool)
 
-    return NamedPool(make(0), config.columns, owned=True, signal=signal, remake=make)
+    return NamedPool(make(0), columns, owned=True, signal=signal, remake=make)
 
 
 class NamedPool(PoolEnvs):

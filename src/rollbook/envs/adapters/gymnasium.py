@@ -7,6 +7,8 @@ import gymnasium
 import numpy as np
 
 from rollbook.envs import infos
+from rollbook.envs.adapters.pettingzoo import team_probes
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.infos import VectorStep, any_of, if_any
 from rollbook.envs.subenvs import SubEnvProbes, SubEnvs
 from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
@@ -77,6 +79,8 @@ class GymVector(VectorEnvAdapter):
         self.marks_idle = not self._simple or self.autoreset == "disabled"
         self._ended = np.zeros(self.num_envs, bool)  # And not reset since.
         self._undecided = self._ended
+        self._hooks = Hooks()
+        self._teams = team_probes(core, self._hooks)
         self._surely_over: Array | None = None
         self._shaped = self._stepped = self._played_here = self._stepped_dead = False
 
@@ -95,7 +99,7 @@ class GymVector(VectorEnvAdapter):
     @property
     def reward(self) -> Reward:
         probes = self._probes
-        if self._shaped or (probes and probes.shaped):
+        if self._shaped or (probes and probes.shaped) or any(each.shaped for each in self._teams):
             return "shaped"
         return "record" if probes and probes.uses_recorder else "seen"
 
@@ -242,6 +246,7 @@ class GymVector(VectorEnvAdapter):
             self._probes.reset_at_once()
 
     def close(self) -> None:
+        self._hooks.close()
         if self._probes:
             self._probes.close()
 

@@ -1,15 +1,17 @@
 """PettingZoo's parallel envs. The score is the team's: the sum over all agents."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from rollbook.envs.batching import as_reward
 from rollbook.envs.columns import read_single
 from rollbook.envs.hooks import Hooks
 from rollbook.envs.protocol import Envs
 from rollbook.envs.proxy import Tracked
-from rollbook.envs.wrappers import is_instance
+from rollbook.envs.scoring import ROUNDING
+from rollbook.envs.wrappers import comes_from, is_instance, walk
 from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.columns import AGENT_TOTALS, Column, StepView, keyed_by_name
 from rollbook.episodes.tracker import Tracker
@@ -26,11 +28,45 @@ def team_columns(env: Any, columns: Mapping[str, Column]) -> dict[str, Column]:
     return {**keyed_by_name(columns), AGENTS: AGENT_TOTALS}
 
 
+class TeamProbe:
+    """Sees whether wrappers change what the env at the bottom pays the team."""
+
+    def __init__(self, env: Any, hooks: Hooks):
+        self.shaped = False
+        self._paid: list[float] = []
+        *_, self._base = walk(env)
+        while inner := vars(self._base).get("aec_env"):  # A turn-based env, made parallel.
+            *_, self._base = walk(inner)
+        if self._base is not env:
+            hooks.add_outermost(self._base, {"step": self._base_steps})
+            hooks.add_outermost(env, {"step": self._top_steps})
+
+    def _base_steps(self, step: Callable[..., Any], /, *args: object, **options: object) -> object:
+        result = step(*args, **options)
+        rewards = self._base.rewards if result is None else result[1]
+        self._paid += map(as_reward, rewards.values())
+        return result
+
+    def _top_steps(self, step: Callable[..., Any], /, *args: object, **options: object) -> object:
+        self._paid = []
+        result = step(*args, **options)
+        difference = sum(map(as_reward, result[1].values())) - sum(self._paid)
+        self.shaped |= abs(difference) > ROUNDING * sum(map(abs, self._paid))
+        return result
+
+
+def team_probes(vector_env: object, hooks: Hooks) -> list[TeamProbe]:
+    """For the parallel envs that one of SuperSuit's vector envs has in this process."""
+    own = vars(vector_env) if comes_from(vector_env, "supersuit") else {}
+    probes = [probe for each in own.get("vec_envs", ()) for probe in team_probes(each, hooks)]
+    return [TeamProbe(own["par_env"], hooks)] if "par_env" in own else probes
+
+
 class TrackedTeam(Tracked):
     __slots__ = ("_playing", "_reset_info", "_totals")
 
-    def __init__(self, env: Any, tracker: Tracker, columns: Mapping[str, Column]):
-        super().__init__(env, tracker, columns, Hooks())
+    def __init__(self, env: Any, tracker: Tracker, columns: Mapping[str, Column], hooks: Hooks):
+        super().__init__(env, tracker, columns, hooks)
         self._reset_info: object = None
         self._playing = False
         self._totals = AgentTotals()

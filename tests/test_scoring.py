@@ -252,6 +252,14 @@ def test_a_wrapper_that_has_kept_the_step_method(keep, found):
     assert (set(scores), source) == ({found[0]}, found[1])
 
 
+@pytest.mark.filterwarnings("ignore:an env was stepped")
+def test_steps_past_the_end_change_no_label():
+    data = recorded(
+        RewardLogger(steady(2)), lambda env: (env.reset(), [env.step(0) for _ in range(5)])
+    )
+    assert (data.episodes.returns.tolist(), label(data)) == ([2], "seen")
+
+
 def test_rounding_in_a_repeat_is_no_shaping():
     class Single(Scripted):
         def step(self, action):

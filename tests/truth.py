@@ -94,7 +94,10 @@ def check_stream(setup, table, logs, *, by_loop=False, may_lack=0):
             lacking = may_lack + (bool(true) and true[-1].in_doubt)
             if not len(true) - lacking <= len(rows) <= len(true):
                 return False
-            if not all(same(*pair, with_game) for pair in zip(rows, true, strict=False)):
+            # `learn` makes the first reset before any callback can see what that pays underneath.
+            unseen = setup.way == "sb3" and level == "bottom"
+            pairs = list(zip(rows, true, strict=False))[unseen:]
+            if not all(same(*pair, with_game) for pair in pairs):
                 return False
         return True
 

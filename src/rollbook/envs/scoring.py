@@ -31,13 +31,12 @@ ROUNDING = 1e-6  # A reward that has only passed through float32 is the same rew
 class _Meter:
     """What one layer has paid since it was last asked, up to its game's end."""
 
-    __slots__ = ("earned", "final", "gross", "over", "stepped", "usable", "was_over")
+    __slots__ = ("earned", "final", "frozen", "gross", "over", "stepped", "usable", "was_over")
 
     def __init__(self, earned: float):
         self.earned, self.over, self.stepped = earned, False, False
-        self.gross = (
-            0.0  # The sum of the rewards' sizes, which bounds how a sum of them is rounded.
-        )
+        self.frozen = False  # From the game's end to the episode's: a careless repeat steps on.
+        self.gross = 0.0  # The sum of the rewards' sizes, which bounds any rounding.
         self.usable: bool | None = None  # Whether its rewards are numbers, once it has paid one.
         self.final: float | None = None  # After a reset: what the game before it had still earned.
         self.was_over = False
@@ -45,11 +44,12 @@ class _Meter:
     def step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         result = step(*args, **options)
         self.stepped = True
-        if not self.over and self.usable is not False:  # A careless repeat steps on past the end.
+        if not self.frozen and self.usable is not False:
             try:
                 reward = result[1] if type(result[1]) is float else as_reward(result[1])
                 self.earned, self.gross = self.earned + reward, self.gross + abs(reward)
-                self.over, self.usable = bool(result[2] or (len(result) == 5 and result[3])), True
+                self.frozen = bool(result[2] or (len(result) == 5 and result[3]))
+                self.over, self.usable = self.over or self.frozen, True
             except (InputError, LookupError, TypeError, ValueError, RuntimeError):
                 self.usable = False
         return result
@@ -61,7 +61,7 @@ class _Meter:
     def restart(self) -> None:
         if self.final is None:
             self.final, self.was_over = self.earned, self.over
-        self.earned, self.over, self.stepped = 0.0, False, False
+        self.earned, self.over, self.frozen, self.stepped = 0.0, False, False, False
 
     @property
     def ended(self) -> bool:
@@ -197,13 +197,16 @@ class ScoreProbe:
             self.shaped |= bottom.final is not None and not done  # Several games pass for one.
             paid, scored = bottom.take(done), self._scored
             score = score if scored is None else paid if scored is bottom else scored.take(done)
-            if score != paid and not self.shaped:
-                self.shaped = not abs(score - paid) <= ROUNDING * bottom.gross and paid == paid
+            if score != paid:
+                self._compare(score, paid, bottom)
             bottom.gross = 0.0
         self.score = score
         before, self._lives = self._lives, info.get("lives") if isinstance(info, dict) else None
         if done:
             self._note_ending(bool(truncated), before)
+
+    def _compare(self, score: float, paid: float, bottom: _Meter) -> None:
+        self.shaped |= paid == paid and not abs(score - paid) <= ROUNDING * bottom.gross
 
     def _settle(self, reward: object) -> None:
         """Leave out meters that are never stepped, or lie where rewards are still vectors."""
@@ -219,7 +222,7 @@ class ScoreProbe:
         if inner is None:
             self._awaits_reset = False
             for meter in self._meters:
-                meter.over = False
+                meter.over = meter.frozen
             return False
         self._note_reset()
         return not inner.stepped
@@ -227,6 +230,8 @@ class ScoreProbe:
     def _note_ending(self, truncated: bool, lives_before: Any) -> None:
         bottom, scored = self._bottom, self._scored
         self._awaits_reset = True
+        for meter in self._meters:
+            meter.frozen = meter.frozen and meter.final is not None
         if bottom is None:
             return
         counted = isinstance(self._lives, Real) and isinstance(lives_before, Real)
@@ -264,6 +269,8 @@ class ScoreProbe:
                 # A lives wrapper's reset may play on into a limit, and then has to start afresh.
                 at_a_death = doubted and self._lost_life and self._lowest_ended() is self._ender
                 self.shaped |= bottom.final is None or at_a_death
+            if bottom is not None and self._playing:  # A reset may play on before it restarts.
+                self._compare((scored and scored.final) or 0.0, bottom.final or 0.0, bottom)
             if doubted and scored is not None:
                 self.late_score = scored.final or 0.0
                 self._real_enders.add(self._ender)

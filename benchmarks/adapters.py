@@ -39,6 +39,22 @@ def gym_vector(mode):
     return gymnasium.make_vec("CartPole-v1", 8, mode)
 
 
+def gym_watched():
+    """Rewards are changed outside a recorder, so that each env is watched from inside."""
+    import gymnasium
+    from gymnasium.wrappers import RecordEpisodeStatistics, TransformReward
+
+    wrappers = [RecordEpisodeStatistics, partial(TransformReward, func=np.sign)]
+    return gymnasium.make_vec("CartPole-v1", 8, "sync", wrappers=wrappers)
+
+
+def sb3_normalised():
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    return VecNormalize(make_vec_env("CartPole-v1", 8))
+
+
 def envpool(name, **options):
     import envpool
 
@@ -155,6 +171,8 @@ def row(name, ours, theirs, environment="latest"):
 HOSTED = {
     "gymnasium-single": gym_single,
     "gymnasium-sync-8": partial(gym_vector, "sync"),
+    "gymnasium-sync-8-watched": gym_watched,
+    "sb3-normalised-8": sb3_normalised,
     "gymnasium-async-8": partial(gym_vector, "async"),
     "gymnasium-native-8": partial(gym_vector, "vector_entry_point"),
     "envpool-8": partial(envpool, "CartPole-v1"),

@@ -19,7 +19,14 @@ from rollbook.envs.protocol import HostEnvs
 from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.envs.vector_envs import VectorEnvs
 from rollbook.envs.vector_wrappers import WrappedVector
-from rollbook.envs.wrappers import comes_from, is_from_gym, is_instance, is_neutral, walk
+from rollbook.envs.wrappers import (
+    comes_from,
+    is_from_gym,
+    is_instance,
+    is_neutral,
+    walk,
+    wrappers_above,
+)
 from rollbook.episodes.columns import Column
 from rollbook.episodes.tracker import AUTORESET_MODES
 from rollbook.errors import InputError, unknown
@@ -97,7 +104,7 @@ def vector_adapter(env: Any, autoreset: object = None) -> VectorEnvAdapter | Non
             f"autoreset={mode!r} cannot take effect: {type(core).__name__} is known to have "
             f"the mode {adapter.autoreset!r}"
         )
-    wrappers = layers[: [layer is adapter.core for layer in layers].index(True)]
+    wrappers = wrappers_above(env, adapter.core)
     if adapter.sees_through_wrappers or all(map(is_neutral, wrappers)):
         return adapter
     return WrappedVector(adapter, wrappers)

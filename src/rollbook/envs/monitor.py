@@ -1,6 +1,6 @@
 """Feeding a tracker from the resets and steps of a vector env that somebody else plays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,18 @@ class EpisodeMonitor:
         self._columns = VectorColumns(columns, adapter.num_envs) if columns else None
         self._last: Counts | None = None
         self._hooks = Hooks()
-        if sub_envs := SubEnvs.of(adapter.core):
-            sub_envs.watch_resets(self._hooks, self._note_single_resets)
+        self._as_it_comes = not columns and adapter.counts_as_it_comes
+
+    def watch_single_resets(self, inside_a_call: Callable[[], bool]) -> None:
+        def note(envs: list[int]) -> None:
+            # These leave any autoreset pending, so they only cut the episodes that are open.
+            if not inside_a_call():
+                mask = np.isin(np.arange(self.adapter.num_envs), envs)
+                self.tracker.reset(mask & (self.tracker.open_lengths > 0), by_loop=True)
+
+        self._hooks.close()
+        if sub_envs := SubEnvs.of(self.adapter.core):
+            sub_envs.watch_resets(self._hooks, note)
 
     def before_step(self) -> None:
         if not self.started:
@@ -33,6 +43,9 @@ class EpisodeMonitor:
 
     def note_step(self, result: Any, actions: Any) -> None:
         adapter, tracker = self.adapter, self.tracker
+        if self._as_it_comes and len(result) == 5:
+            tracker.step(result[1], result[2], result[3])
+            return
         try:
             step = adapter.unpack(result)
             counts = self._last = adapter.counts(step)
@@ -77,11 +90,6 @@ class EpisodeMonitor:
         self._finish_undecided()
         self._hooks.close()
         self.adapter.close()
-
-    def _note_single_resets(self, envs: list[int]) -> None:
-        """These leave any autoreset pending, so they only cut the episodes that are open."""
-        mask = np.isin(np.arange(self.adapter.num_envs), envs) & (self.tracker.open_lengths > 0)
-        self.tracker.reset(mask, by_loop=True)
 
     def _finish(self, restart: Restart) -> None:
         if restart.finished is not None and restart.late_scores is not None:

@@ -68,28 +68,28 @@ class Proxy:
 class _Calls:
     """Tells the calls that go through a proxy from those that reach the env past it."""
 
-    __slots__ = ("_expected", "closed", "counted", "missed", "missed_steps")
+    __slots__ = ("closed", "counted", "expected", "missed", "missed_steps")
 
     def __init__(self, env: Any, hooks: Hooks):
-        self._expected = self.missed = self.missed_steps = self.counted = self.closed = False
+        self.expected = self.missed = self.missed_steps = self.counted = self.closed = False
         if can_hook(env):
             hooks.add_to_all(env, STEPS, self._step)
             hooks.add_to_all(env, RESETS, self._reset)
 
     def make(self, call: Callable[..., Any], args: Any, options: Any) -> Any:
-        self._expected = True
+        self.expected = True
         try:
             return call(*args, **options)
         finally:
-            self._expected = False
+            self.expected = False
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        if not self._expected:
+        if not self.expected:
             self.missed = self.missed_steps = True
         return step(*args, **options)
 
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        self.missed |= not self._expected
+        self.missed |= not self.expected
         return reset(*args, **options)
 
 

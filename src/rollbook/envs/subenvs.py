@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rollbook.envs.hooks import RESETS, STEPS, Hooks
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.infos import any_of
 from rollbook.envs.scoring import ScoreProbe
 from rollbook.envs.wrappers import is_from_gym, is_instance, walk
@@ -43,22 +43,12 @@ class SubEnvs:
         return self.call_each([function] * self._env.num_envs)
 
     def watch_resets(self, hooks: Hooks, note: Callable[[list[int]], None]) -> None:
-        """Tell of the envs that are reset one by one, past the vector env's own methods."""
-        inside = False
-
-        def own_call(call: Callable[..., object], /, *args: object, **options: object) -> object:
-            nonlocal inside
-            before, inside = inside, True
-            try:
-                return call(*args, **options)
-            finally:
-                inside = before
+        """Tell of the resets of single envs, which a caller can make past the vector env."""
 
         def reset(
             index: int, call: Callable[..., object], /, *args: object, **kwargs: object
         ) -> object:
-            if not inside:
-                note([index])
+            note([index])
             return call(*args, **kwargs)
 
         def env_method(
@@ -71,7 +61,6 @@ class SubEnvs:
         if self._sb3_workers:
             hooks.add(self._env, "env_method", env_method)
         elif not self.remote:
-            hooks.add_to_all(self._env, STEPS + RESETS, own_call)
             for index, env in enumerate(self._env.envs):
                 hooks.add(env, "reset", partial(reset, index))
 

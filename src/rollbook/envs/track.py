@@ -162,7 +162,8 @@ class TrackedVector(Tracked):
 
     def __init__(self, monitor: EpisodeMonitor, columns: Mapping[str, Column]):
         super().__init__(monitor.adapter.env, monitor.tracker, columns, Hooks())
-        self._monitor = monitor
+        self._monitor, calls = monitor, self._calls
+        monitor.watch_single_resets(lambda: calls.expected)
         self._actions: Any = None
         self._mask: Any = None
         self._form = "list" if is_instance(self._inner, "stable_baselines3", "VecEnv") else "dict"
@@ -179,8 +180,20 @@ class TrackedVector(Tracked):
         return self._reset(self._inner.reset_wait, args, options)
 
     def step(self, actions: Any, *args: Any, **options: Any) -> Any:
-        self._before_step(actions)
-        return self._step(self._inner.step, (actions, *args), options)
+        calls, monitor = self._calls, self._monitor
+        if calls.missed or calls.closed or not (monitor.started and calls.counted):
+            self._before_step(actions)
+            return self._step(self._inner.step, (actions, *args), options)
+        calls.expected = True  # As `_step` does, in three calls fewer.
+        try:
+            result = self._inner.step(actions, *args, **options)
+        except BaseException:
+            self._tracker.mark_partial()
+            raise
+        finally:
+            calls.expected = False
+        monitor.note_step(result, actions)
+        return result
 
     def step_async(self, actions: Any) -> Any:
         self._before_step(actions)
@@ -261,5 +274,5 @@ class TrackedPool(TrackedVector):
 
 def monitor_of(proxy: TrackedVector) -> EpisodeMonitor:
     """For a caller that sees the steps which a trainer takes on the env itself."""
-    proxy._calls.counted = True
+    proxy._hooks.close()
     return proxy._monitor

@@ -42,6 +42,7 @@ class VectorEnvAdapter(ABC):
     num_envs: int
     autoreset: str | None  # What the env does, if that is known yet.
     marks_idle = True  # Otherwise `counts` leaves reset-only rows for the tracker to infer.
+    counts_as_it_comes = False  # Whether `counts` would only pass a step's own arrays on.
     has_own_score = False  # Whether `counts` finds a score that no outer wrapper can change.
     sees_through_wrappers = False  # Whether it copes with any wrapper above the core by itself.
     on_device = False  # Whether looking at a step's flags would wait for a device.

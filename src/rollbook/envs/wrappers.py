@@ -3,6 +3,7 @@
 Only libraries' own classes are recognised. What any other wrapper does is learned by watching it.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -59,6 +60,11 @@ def walk(env: Any) -> Iterator[Any]:
         or hasattr(inner, "episode_length_buf")
     ):
         yield from walk(inner)
+
+
+def wrappers_above(env: object, core: object) -> list[Any]:
+    """Outermost first."""
+    return list(itertools.takewhile(lambda layer: layer is not core, walk(env)))
 
 
 def walk_with_sub_envs(env: Any) -> Iterator[Any]:

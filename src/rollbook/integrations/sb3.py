@@ -12,7 +12,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rollbook.envs.columns import for_any_form
 from rollbook.envs.config import EnvConfig
-from rollbook.envs.hooks import Hooks
 from rollbook.envs.make import open_envs
 from rollbook.envs.normalisers import Statistics
 from rollbook.envs.proxy import hooks_of
@@ -41,7 +40,9 @@ class _Follower:
         self.monitor = monitor_of(tracked)
         self.env = self.monitor.adapter.env
         self._unclaimed: object = None  # The infos of a step that may not be training's.
-        hooks: Hooks = hooks_of(tracked)
+        self._busy = False
+        self.monitor.watch_single_resets(lambda: self._busy)
+        hooks = hooks_of(tracked)
         hooks.add(self.env, "step", self._step)
         hooks.add(self.env, "reset", self._reset)
 
@@ -59,16 +60,19 @@ class _Follower:
         self._unclaimed = None
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-        self._forget_unclaimed()
-        self.monitor.before_step()
-        self._unclaimed = object()  # If it fails, some envs may have taken it.
+        if self._unclaimed is not None or not self.monitor.started:
+            self._forget_unclaimed()
+            self.monitor.before_step()
+        self._unclaimed, self._busy = object(), True  # If it fails, some envs may have taken it.
         result = step(*args, **options)
-        self._unclaimed = result[-1]
+        self._unclaimed, self._busy = result[-1], False
         return result
 
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         self._forget_unclaimed()
+        self._busy = True
         result = reset(*args, **options)
+        self._busy = False
         self.monitor.note_reset(None, result)
         return result
 

@@ -18,9 +18,11 @@ from rollbook.envs.wrappers import (
     author,
     elapsed_steps,
     is_instance,
+    is_neutral,
     is_recorder,
     mask_method,
     walk,
+    wrappers_above,
 )
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.scores import Reward
@@ -29,9 +31,10 @@ from rollbook.errors import InputError
 
 VERSION = tuple(int(part) for part in gymnasium.__version__.split(".")[:2])
 DEAD = "an env was stepped after its end with no reset; those steps are excluded as partial"
+_SB3 = "stable_baselines3"
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 # Libraries whose vector envs all reset within the step, and do not say so.
-_SAME_STEP = ("stable_baselines3", "supersuit", "gymnax", "brax", "gym", "gym3")
+_SAME_STEP = (_SB3, "supersuit", "gymnax", "brax", "gym", "gym3")
 
 
 def normalised_mode(mode: object) -> str | None:
@@ -48,7 +51,7 @@ def declared_autoreset(core: Any) -> str | None:
 
 def known_autoreset(core: Any) -> str | None:
     """The mode of a library's own class, whose code has been read."""
-    if is_instance(core, "stable_baselines3", "VecEnv"):
+    if is_instance(core, _SB3, "VecEnv"):
         return "same_step"
     packages = {
         author(core, each)[0] for each in ("step", "step_wait") if hasattr(type(core), each)
@@ -68,7 +71,7 @@ class GymVector(VectorEnvAdapter):
         self.stacks = self.sub_envs.call(WrapperStack.of) if self.sub_envs else []
         self.has_own_score = any(stack.recorded for stack in self.stacks)
         steps = {author(core, each)[0] for each in ("step", "step_wait")}
-        self._known_code = steps <= {"gymnasium", "gym", "stable_baselines3", ""}
+        self._known_code = steps <= {"gymnasium", "gym", _SB3, ""}
         self._probes: SubEnvProbes | None = None
         if self.sub_envs and (not self._known_code or self._resets_twice() or not self._neutral()):
             self._probes = SubEnvProbes(self.sub_envs, self.num_envs)
@@ -79,6 +82,14 @@ class GymVector(VectorEnvAdapter):
         self.marks_idle = not self._simple or self.autoreset == "disabled"
         self._ended = np.zeros(self.num_envs, bool)  # And not reset since.
         self._undecided = self._ended
+        # The usual stack of Stable-Baselines3 needs no watching: VecNormalize keeps what it got.
+        others = [each for each in wrappers_above(env, core) if not is_neutral(each)]
+        self.sees_through_wrappers = is_instance(core, _SB3, "VecEnv") and all(
+            author(each, method) == (_SB3, "VecNormalize")
+            for each in others
+            for method in ("step_wait", "reset")
+        )
+        self._normaliser = others[-1] if others and self.sees_through_wrappers else None
         self._hooks = Hooks()
         self._teams = team_probes(core, self._hooks)
         self._surely_over: Array | None = None
@@ -103,7 +114,13 @@ class GymVector(VectorEnvAdapter):
             return "shaped"
         return "record" if probes and probes.uses_recorder else "seen"
 
+    @property
+    def counts_as_it_comes(self) -> bool:  # type: ignore[override]
+        return not self.marks_idle and self._normaliser is None
+
     def counts(self, step: VectorStep) -> Counts:
+        if self._normaliser is not None:
+            step = VectorStep(step.obs, self._normaliser.old_reward, *step[2:])
         if not self.marks_idle:
             return Counts(*step[1:4])
         step = infos.on_host(step)

@@ -25,7 +25,7 @@ from rollbook.envs.hooks import Hooks
 from rollbook.envs.infos import VectorStep
 from rollbook.envs.scoring import ROUNDING
 from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
-from rollbook.envs.wrappers import comes_from, is_from_gym, is_recorder, time_limit, walk
+from rollbook.envs.wrappers import comes_from, is_from_gym, is_recorder, time_limit, wrappers_above
 from rollbook.episodes.columns import StepView
 from rollbook.episodes.devices import is_torch, to_host
 from rollbook.episodes.scores import Reward
@@ -87,8 +87,7 @@ class Simulator(VectorEnvAdapter):
         self._core_steps_taken = 0
         self._finals = FinalObservations()
 
-        layers = list(walk(env))
-        wrappers = layers[: [layer is core for layer in layers].index(True)]
+        wrappers = wrappers_above(env, core)
         self._recorder = next(filter(is_recorder, reversed(wrappers)), None)
         self._hooks = hooks = Hooks()
         hooks.add(core, "step", self._core_steps)

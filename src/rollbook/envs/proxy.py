@@ -68,13 +68,15 @@ class Proxy:
 class _Calls:
     """Tells the calls that go through a proxy from those that reach the env past it."""
 
-    __slots__ = ("closed", "counted", "expected", "missed", "missed_steps")
+    __slots__ = ("closed", "counted", "expected", "missed", "missed_steps", "own_step")
 
     def __init__(self, env: Any, hooks: Hooks):
         self.expected = self.missed = self.missed_steps = self.counted = self.closed = False
         if can_hook(env):
             hooks.add_to_all(env, STEPS, self._step)
             hooks.add_to_all(env, RESETS, self._reset)
+        # As long as this hook is the env's outermost, a proxy can call past it.
+        self.own_step = env.step if can_hook(env) and hasattr(env.__class__, "step") else None
 
     def make(self, call: Callable[..., Any], args: Any, options: Any) -> Any:
         self.expected = True

@@ -186,7 +186,10 @@ class TrackedVector(Tracked):
             return self._step(self._inner.step, (actions, *args), options)
         calls.expected = True  # As `_step` does, in three calls fewer.
         try:
-            result = self._inner.step(actions, *args, **options)
+            step = self._inner.step
+            result = (step.__wrapped__ if step is calls.own_step else step)(
+                actions, *args, **options
+            )
         except BaseException:
             self._tracker.mark_partial()
             raise

@@ -25,8 +25,8 @@ def recorded(agent_class: Agent, run: Run) -> Agent:
         _returns = _lengths = Summary()  # Of the episodes since the last write.
 
         def post_interaction(self, *, timestep: int, timesteps: int) -> None:
-            intervals = (self.write_interval, self.checkpoint_interval)
-            if any(interval > 0 and (timestep + 1) % interval == 0 for interval in intervals):
+            steps, write, save = timestep + 1, self.write_interval, self.checkpoint_interval
+            if (write > 0 and steps % write == 0) or (save > 0 and steps % save == 0):
                 if run.step == run.first_step:
                     raise InputError("the run has seen no step; train on wrap_env(run.track(env))")
                 self._returns += run.end_iteration()

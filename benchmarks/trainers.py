@@ -108,10 +108,14 @@ NO_EVALUATION = [(", eval_env=ENV", "")]
 SBX = [*NO_EVALUATION, ("stable_baselines3 import PPO", "sbx import PPO")]
 # One process does RLlib's sampling too, so that the sampler sees both sides of the callback.
 LOCAL = [("num_env_runners=2", "num_env_runners=0"), (r"\.evaluation\(.*", "")]
+# As in CleanRL's MuJoCo scripts, rewards are normalised outside a recorder, so each env is watched.
+_RECORDED = "gym.wrappers.RecordEpisodeStatistics(gym.make(ENV))"
+WATCHED = [(r"lambda: gym.make\(ENV\)", f"lambda: gym.wrappers.NormalizeReward({_RECORDED})")]
 ROWS = [
     row("ours-gymnasium", partial(ours, "CartPole-v1", 500_000), packages=RECORDING[:3]),
     row("ours-gymnax", partial(ours, "gymnax/CartPole-v1", 2_000_000), packages=RECORDING[:3]),
     row("single-file-ppo", partial(example, "single_file_ppo", 60_000)),
+    row("single-file-ppo-watched", partial(example, "single_file_ppo", 60_000, changes=WATCHED)),
     row("single-file-dqn", partial(example, "single_file_dqn", 30_000)),
     row("sb3", partial(example, "with_sb3", 30_000, changes=NO_EVALUATION)),
     row("sbx", partial(example, "with_sb3", 50_000, changes=SBX)),

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rollbook.envs.batching import as_reward
 from rollbook.envs.hooks import Hooks
 from rollbook.envs.infos import any_of
 from rollbook.envs.scoring import ScoreProbe
-from rollbook.envs.wrappers import is_from_gym, is_instance, walk
+from rollbook.envs.wrappers import beneath_reward_wrappers, is_from_gym, is_instance, walk
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 
@@ -147,23 +148,47 @@ class _Board:
             return cls(mmap.mmap(file.fileno(), 0), count)
 
 
-class SubEnvProbes:
-    """A `ScoreProbe` in each sub-env. Shared memory spares every step a message to the workers."""
+_Attach = Callable[[Hooks, _Board, int, Any], str]  # Returns the env's label.
 
-    def __init__(self, sub_envs: SubEnvs, count: int):
+
+class _Watchers:
+    """Something in each sub-env. Shared memory spares every step a message to the workers."""
+
+    def __init__(self, sub_envs: SubEnvs, count: int, attach: _Attach):
         self._hooks = Hooks()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             if sub_envs.remote:
                 (path := Path(folder, "board")).write_bytes(bytes(_Board.size(count)))
-                board, attach = _Board.in_file(path, count), partial(_attach_in_worker, path, count)
+                board, each = _Board.in_file(path, count), partial(_in_worker, attach, path, count)
             else:
                 board = _Board(bytearray(_Board.size(count)), count)
-                attach = partial(_attach, self._hooks, board)
-            labels = sub_envs.call_each([partial(attach, index) for index in range(count)])
+                each = partial(attach, self._hooks, board)
+            labels = sub_envs.call_each([partial(each, index) for index in range(count)])
         self.uses_recorder = "record" in labels
-        self._switches = board.switches
-        self._scores = np.asarray(board.scores)
+        self._switches, self._scores = board.switches, np.asarray(board.scores)
         self._flags = np.frombuffer(board.flags, bool).reshape(-1, count)
+
+    def close(self) -> None:
+        self._switches[_CLOSED] = True  # Those in workers then remove themselves.
+        self._hooks.close()
+
+
+class SubEnvRewards(_Watchers):
+    """For envs whose wrappers change nothing but rewards. It costs a fraction of a probe."""
+
+    def __init__(self, sub_envs: SubEnvs, count: int):
+        super().__init__(sub_envs, count, _attach_tap)
+
+    def last(self) -> Array:
+        """What each env paid at its last step, beneath those wrappers."""
+        return self._scores.copy()
+
+
+class SubEnvProbes(_Watchers):
+    """A `ScoreProbe` in each sub-env."""
+
+    def __init__(self, sub_envs: SubEnvs, count: int):
+        super().__init__(sub_envs, count, _attach_probe)
 
     @property
     def shaped(self) -> bool:
@@ -179,16 +204,26 @@ class SubEnvProbes:
         """Have an ending that is in doubt tried out in its own step, and not in the next."""
         self._switches[_EAGER] = True
 
-    def close(self) -> None:
-        self._switches[_CLOSED] = True  # Those in workers then remove themselves.
-        self._hooks.close()
+
+def _in_worker(attach: _Attach, path: Path, count: int, index: int, env: Any) -> str:
+    return attach(Hooks(), _Board.in_file(path, count), index, env)
 
 
-def _attach_in_worker(path: Path, count: int, index: int, env: Any) -> str:
-    return _attach(Hooks(), _Board.in_file(path, count), index, env)
+def _attach_tap(hooks: Hooks, board: _Board, index: int, env: Any) -> str:
+    scores, switches = board.scores, board.switches
+
+    def tap(step: Callable[..., Any], /, *args: object, **options: object) -> object:
+        result = step(*args, **options)
+        scores[index] = result[1] if type(result[1]) is float else as_reward(result[1])
+        if switches[_CLOSED]:
+            hooks.close()
+        return result
+
+    hooks.add(beneath_reward_wrappers(env), "step", tap)
+    return "record"
 
 
-def _attach(hooks: Hooks, board: _Board, index: int, env: Any) -> str:
+def _attach_probe(hooks: Hooks, board: _Board, index: int, env: Any) -> str:
     reporter = _Reporter(env, hooks, board, index)
     hooks.add_outermost(env, {"step": reporter.step, "reset": reporter.reset})
     return reporter.probe.reward

@@ -187,9 +187,8 @@ class TrackedVector(Tracked):
         calls.expected = True  # As `_step` does, in three calls fewer.
         try:
             step = self._inner.step
-            result = (step.__wrapped__ if step is calls.own_step else step)(
-                actions, *args, **options
-            )
+            past_hook = step is calls.own_step
+            result = (step.__wrapped__ if past_hook else step)(actions, *args, **options)
         except BaseException:
             self._tracker.mark_partial()
             raise

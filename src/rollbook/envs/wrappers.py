@@ -135,6 +135,28 @@ def is_recorder(wrapper: object) -> bool:
     return is_from_gym(wrapper, *recorders) or is_instance(wrapper, _SB3, "Monitor", "VecMonitor")
 
 
+def beneath_reward_wrappers(env: object) -> object:
+    """Where to read the score, if all that differs from it is known to lie in the rewards above.
+
+    That is the layer beneath the libraries' reward wrappers, where the only other wrappers are
+    neutral and a recorder lies lower still. Otherwise it is None.
+    """
+    *wrappers, base = layers = list(walk(env))
+    others = [depth for depth, wrapper in enumerate(wrappers) if not is_neutral(wrapper)]
+    reward_wrappers = {
+        (gym, name) for gym in _GYMS for name in ("RewardWrapper", "NormalizeReward")
+    }
+    known = all(
+        author(wrappers[depth], "step") in reward_wrappers and passes_on(wrappers[depth], "reset")
+        for depth in others
+    )
+    recorded = others and any(map(is_recorder, wrappers[others[-1] + 1 :]))
+    # A multi-objective env declares its `reward_space`, and pays vectors down there.
+    return (
+        layers[others[-1] + 1] if known and recorded and not hasattr(base, "reward_space") else None
+    )
+
+
 def recorded_so_far(recorder: Any) -> tuple[float, int]:
     """The return and length of the episode that a single env's recorder has open."""
     if is_instance(recorder, _SB3, "Monitor"):
@@ -164,6 +186,7 @@ class WrapperStack:
     """The facts about one env's wrappers, in a form that can be sent between processes."""
 
     neutral: bool
+    shapes_only_rewards: bool  # And only above a recorder.
     resets_plainly: bool
     recorded: bool
     limits: list[int]
@@ -177,7 +200,10 @@ class WrapperStack:
         neutral, recorded = all(map(is_neutral, wrappers)), any(map(is_recorder, wrappers))
         limits, repeat, masks = time_limits(env), action_repeat(env), mask_method(env) is not None
         plainly = all(passes_on(wrapper, "reset") for wrapper in wrappers)
-        return cls(neutral, plainly, recorded, limits, repeat, library_names(env), masks)
+        only_rewards = beneath_reward_wrappers(env) is not None
+        return cls(
+            neutral, only_rewards, plainly, recorded, limits, repeat, library_names(env), masks
+        )
 
 
 def mask_method(env: object) -> Callable[[], Any] | None:

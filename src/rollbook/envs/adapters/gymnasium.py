@@ -10,7 +10,7 @@ from rollbook.envs import infos
 from rollbook.envs.adapters.pettingzoo import team_probes
 from rollbook.envs.hooks import Hooks
 from rollbook.envs.infos import VectorStep, any_of, if_any
-from rollbook.envs.subenvs import SubEnvProbes, SubEnvs
+from rollbook.envs.subenvs import SubEnvProbes, SubEnvRewards, SubEnvs
 from rollbook.envs.vector import Counts, Restart, VectorEnvAdapter
 from rollbook.envs.vector_wrappers import differ
 from rollbook.envs.wrappers import (
@@ -73,7 +73,11 @@ class GymVector(VectorEnvAdapter):
         steps = {author(core, each)[0] for each in ("step", "step_wait")}
         self._known_code = steps <= {"gymnasium", "gym", _SB3, ""}
         self._probes: SubEnvProbes | None = None
-        if self.sub_envs and (not self._known_code or self._resets_twice() or not self._neutral()):
+        self._taps: SubEnvRewards | None = None
+        plain_core = self._known_code and not self._resets_twice()
+        if self.sub_envs and plain_core and all(each.shapes_only_rewards for each in self.stacks):
+            self._taps = SubEnvRewards(self.sub_envs, self.num_envs)
+        elif self.sub_envs and not (plain_core and all(each.neutral for each in self.stacks)):
             self._probes = SubEnvProbes(self.sub_envs, self.num_envs)
         # With no way to look inside, a recorder's entries are the only sign of shaping.
         opaque = not (self.sub_envs or _is_native(core) or any(map(is_recorder, walk(env))))
@@ -89,7 +93,7 @@ class GymVector(VectorEnvAdapter):
             for each in others
             for method in ("step_wait", "reset")
         )
-        self._normaliser = others[-1] if others and self.sees_through_wrappers else None
+        self._normaliser: Any = others[-1] if others and self.sees_through_wrappers else None
         self._hooks = Hooks()
         self._teams = team_probes(core, self._hooks)
         self._surely_over: Array | None = None
@@ -98,9 +102,6 @@ class GymVector(VectorEnvAdapter):
     def assume(self, autoreset: str) -> None:
         """Take this mode from here on, whatever the env declares."""
         self.autoreset, self._trusted = autoreset, True
-
-    def _neutral(self) -> bool:
-        return all(stack.neutral for stack in self.stacks)
 
     def _resets_twice(self) -> bool:
         """Without shared memory, a reset leaves a worker's pending autoreset in place."""
@@ -112,15 +113,16 @@ class GymVector(VectorEnvAdapter):
         probes = self._probes
         if self._shaped or (probes and probes.shaped) or any(each.shaped for each in self._teams):
             return "shaped"
-        return "record" if probes and probes.uses_recorder else "seen"
+        return "record" if self._taps or (probes and probes.uses_recorder) else "seen"
 
     @property
     def counts_as_it_comes(self) -> bool:  # type: ignore[override]
-        return not self.marks_idle and self._normaliser is None
+        return not self.marks_idle and self._normaliser is self._taps is None
 
     def counts(self, step: VectorStep) -> Counts:
-        if self._normaliser is not None:
-            step = VectorStep(step.obs, self._normaliser.old_reward, *step[2:])
+        if self._taps is not None or self._normaliser is not None:
+            rewards = self._taps.last() if self._taps else self._normaliser.old_reward
+            step = VectorStep(step.obs, rewards, *step[2:])
         if not self.marks_idle:
             return Counts(*step[1:4])
         step = infos.on_host(step)
@@ -264,8 +266,8 @@ class GymVector(VectorEnvAdapter):
 
     def close(self) -> None:
         self._hooks.close()
-        if self._probes:
-            self._probes.close()
+        for watchers in filter(None, (self._probes, self._taps)):
+            watchers.close()
 
 
 def _action_mask(env: Any) -> Any:

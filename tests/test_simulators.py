@@ -252,6 +252,7 @@ def test_a_wrapper_is_labelled_by_what_it_does_to_the_reward(factor, shaped):
         assert (pairs(episodes), episodes.context.shaped) == ([(5 * factor, 5)] * 2, shaped)
 
 
+@pytest.mark.skipif(gym.__version__ < "1", reason="the recorder cannot add tensors")
 def test_the_score_is_taken_at_a_recorder():
     recorded = gym.wrappers.RecordEpisodeStatistics(Direct(1, 20))
     episodes = rb.evaluate(still, Scaled(recorded, 2), 1)

@@ -51,6 +51,8 @@ def with_the_loops_limit(envs):
 
 
 def rows_of(table):
+    if not len(table):  # A run has its columns from its first whole episode on.
+        return []
     games = [None if game is None or game != game else int(game) for game in table["game"].tolist()]
     return list(
         zip(table.returns.tolist(), table.lengths.tolist(), table["end"], games, strict=True)

@@ -12,8 +12,8 @@ os.environ["XDG_CACHE_HOME"] = str(VENVS / "cache")  # For compiled programs.
 
 # Slow files that do not depend on the pins. `make test` gives each to one environment with JAX.
 SHARES = {
-    "latest": "export off_policy on_policy project ranks reopening replay resume sweeps train "
-    "torchrl trainers video",
+    "latest": "export off_policy on_policy pools project ranks reopening replay resume sweeps "
+    "torchrl train trainers values video",
     "pinned": "algorithms",
 }
 

@@ -31,7 +31,7 @@ class BraxPatient(Patient):
         if reward_label(env, state) == "shaped":
             depths = range(1, len(layers))
             depth = next(n for n in depths if shapes_reward(layers[:n], layers[n], state))
-            self.known_shaping = self.wrappers[depth - 1]
+            self.known_shaping = type(layers[depth - 1]).__name__
         self._resets_itself = any(is_known(each, *AUTORESET) for each in wrappers)
         self._action_size = env.action_size
 

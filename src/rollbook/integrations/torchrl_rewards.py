@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from contextlib import closing
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from tensordict import NestedKey, TensorDictBase
 from torchrl import envs
 from torchrl.data.postprocs import MultiStep
 
+from rollbook.envs.hooks import Hooks
+from rollbook.envs.scoring import ROUNDING
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.scores import Reward
 
@@ -51,15 +54,10 @@ class ScoreSource:
     def collect(self, next_batch: Callable[[], TensorDictBase | None]) -> TensorDictBase | None:
         """Where code of the user's may change the reward, see what the envs underneath pay."""
         watched = list(_base_envs(self._env)) if self._watches and self.label == "seen" else []
-        own_steps = [vars(env).get("_step") for env in watched]
-        for env in watched:
-            env._step = partial(self._step_and_note, env._step)
-        try:
+        with closing(Hooks()) as hooks:
+            for env in watched:
+                hooks.add(env, "_step", self._step_and_note)
             batch = next_batch()
-        finally:
-            for env, own_step in zip(watched, own_steps, strict=True):
-                del env._step
-                vars(env).update({"_step": own_step} if own_step else {})
         if batch is not None:
             self._look_at(batch)
         self._paid.clear()
@@ -88,7 +86,7 @@ class ScoreSource:
                 break
         if self._paid and (given := batch["next"].get(self.key(batch), None)) is not None:
             paid = np.concatenate([to_host(each).ravel() for each in self._paid]).astype(float)
-            if abs(to_host(given).sum(dtype=float) - paid.sum()) > 1e-6 * np.abs(paid).sum():
+            if abs(to_host(given).sum(dtype=float) - paid.sum()) > ROUNDING * np.abs(paid).sum():
                 self.label = "shaped"
 
 

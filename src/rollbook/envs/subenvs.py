@@ -70,9 +70,10 @@ class SubEnvs:
         return self.call_each([function, *others])[0]
 
     def call_each(self, functions: list[Callable[[Any], Result]]) -> list[Result]:
-        env, tasks = self._env, list(map(_Task, functions))
+        env = self._env
         if not self.remote:
             return [function(each) for function, each in zip(functions, env.envs, strict=True)]
+        tasks = list(map(_Task, functions))
         if self._sb3_workers:
             for index, task in enumerate(tasks):
                 env.set_attr(_TASK, task, index)

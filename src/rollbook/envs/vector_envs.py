@@ -78,10 +78,9 @@ class VectorEnvs(HostEnvs):
             elif any_of(lost := done & ~waiting):  # The observation before stands in for it.
                 next_obs = rows_where(lost, self._obs, obs)
                 self.approximate_timeouts |= any_of(lost & ~terminated)
-        mask, next_mask = (
-            self._mask_or_last(step.obs, info),
-            self._mask_or_last(view.obs, view.info),
-        )
+        mask = next_mask = self._mask_or_last(step.obs, info)
+        if view.obs is not step.obs or view.info is not info:  # Asking may take a trip to workers.
+            next_mask = self._mask_or_last(view.obs, view.info)
         for reset_info, rows in adapter.resets_within(step, idle) if self._columns else ():
             self._reader.note_reset(reset_info, rows)
         if adapter.autoreset == "disabled" and any_of(waiting):

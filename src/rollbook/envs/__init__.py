@@ -1,1 +1,1 @@
-"""One adapter per env adapter, all giving one step protocol."""
+"""One adapter per env library, all giving one step protocol."""

@@ -13,12 +13,12 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rollbook.envs import wrappers as layers
 from rollbook.envs.adapters.ale import frame_skip
 from rollbook.envs.adapters.envpool import RepeatingPool, check_can_draw_mujoco
 from rollbook.envs.config import EnvConfig
 from rollbook.envs.make import open_envs
 from rollbook.envs.protocol import HostEnvs, Step
+from rollbook.envs.wrappers import action_repeat, comes_from, walk
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.networks.encoder import Part
@@ -54,12 +54,12 @@ class Rendered(Camera):
     def __init__(self, envs: Sequence[Any], repeat: int | None, sees_last_state: bool):
         self.sees_last_state = sees_last_state
         bases = [getattr(env, "unwrapped", env) for env in envs]
-        said = [getattr(layer, "metadata", None) or {} for layer in layers.walk(envs[0])]
+        said = [getattr(layer, "metadata", None) or {} for layer in walk(envs[0])]
         metadata = {key: value for each in reversed(said) for key, value in each.items() if value}
         self.fps = metadata.get("render_fps") or DEFAULT_FPS
-        if layers.comes_from(bases[0], "ale_py"):  # It says 30 whatever it skips.
+        if comes_from(bases[0], "ale_py"):  # It says 30 whatever it skips.
             self.fps = ATARI_FPS / float(np.mean(bases[0]._frameskip))
-        self.fps /= layers.action_repeat(envs[0]) or repeat or 1
+        self.fps /= action_repeat(envs[0]) or repeat or 1
         # A function that makes an env may give no way to ask for pictures, but the env can be told.
         able = "rgb_array" in metadata.get("render_modes", ())
         parts = [part for base in bases for part in _with_inner_envs(base)]

@@ -117,7 +117,7 @@ class GymVector(VectorEnvAdapter):
 
     @property
     def counts_as_it_comes(self) -> bool:  # type: ignore[override]
-        return not self.marks_idle and self._normaliser is self._taps is None
+        return not self.marks_idle and self._normaliser is None and self._taps is None
 
     def counts(self, step: VectorStep) -> Counts:
         if self._taps is not None or self._normaliser is not None:

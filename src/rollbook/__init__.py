@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from rollbook.rollouts.batch import Rollout as Rollout
     from rollbook.rollouts.collect import collect as collect
     from rollbook.rollouts.evaluate import evaluate as evaluate
-    from rollbook.runs.reading import read as read
+    from rollbook.runs.read import read as read
     from rollbook.runs.run import Run as Run
     from rollbook.runs.seeds import record_seeds as record_seeds
     from rollbook.settings import Settings as Settings
@@ -61,7 +61,7 @@ _MODULES = {
     "export": "exporting.export",
     "record_video": "filming.video",
     "load_policy": "training.checkpoints",
-    "read": "runs.reading",
+    "read": "runs.read",
     "raw_step": "envs.raw",
     "record_seeds": "runs.seeds",
     "CsvSink": "sinks.csv",

@@ -13,7 +13,7 @@ from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.runs.manifest import attempts
 from rollbook.runs.moving import config_as_moved
-from rollbook.runs.reading import RunData, Series, read
+from rollbook.runs.read import RunData, Series, read
 from rollbook.runs.tables import to_rows
 
 RETURN = "episode_return"

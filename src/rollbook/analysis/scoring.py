@@ -13,7 +13,7 @@ from rollbook.analysis import statistics
 from rollbook.analysis.loading import SLACK, Entry, Measure, samples
 from rollbook.analysis.results import EnvResult, GroupResult, Line, RunResult
 from rollbook.episodes.table import Array
-from rollbook.runs.reading import read
+from rollbook.runs.read import read
 
 FINAL_SHARE = 0.1
 EPISODES_PER_POINT = 10

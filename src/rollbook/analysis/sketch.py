@@ -5,7 +5,7 @@ import numpy as np
 from rollbook.analysis.configs import origin_of
 from rollbook.analysis.loading import smoothed_means
 from rollbook.episodes.table import Episodes
-from rollbook.runs.reading import RunData
+from rollbook.runs.read import RunData
 from rollbook.sinks.curve import Curve
 
 WIDTH, HEIGHT = 60, 8

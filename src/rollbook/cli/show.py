@@ -15,7 +15,7 @@ from rollbook.text import parse_number
 if TYPE_CHECKING:
     from rollbook.episodes.books import Books
     from rollbook.episodes.table import Episodes
-    from rollbook.runs.reading import RunData
+    from rollbook.runs.read import RunData
 
 CONFIG_WIDTH = 110
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.analysis.configs import shown
     from rollbook.analysis.sketch import sketch
-    from rollbook.runs.reading import read
+    from rollbook.runs.read import read
 
     data = read(arguments.path)
     found = _Description(data, arguments)

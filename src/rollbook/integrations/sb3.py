@@ -27,7 +27,7 @@ from rollbook.rollouts.global_rngs import preserved_global_rngs
 from rollbook.rollouts.normalising import as_trained
 from rollbook.rollouts.policies import as_actor
 from rollbook.runs.folder import replacing
-from rollbook.runs.reading import read
+from rollbook.runs.read import read
 from rollbook.runs.run import Run
 
 BEST, BEST_NORMALISER = "best_model.zip", "best_vecnormalize.pkl"

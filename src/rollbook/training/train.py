@@ -14,7 +14,7 @@ from rollbook.networks.policy import Policy
 from rollbook.references import remembered, without_folders
 from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.runs.moving import config_as_moved
-from rollbook.runs.reading import RunData, read
+from rollbook.runs.read import RunData, read
 from rollbook.training import checkpoints
 from rollbook.training.attempt import Attempt
 from rollbook.training.configure import checked_settings, configure

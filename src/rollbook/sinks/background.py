@@ -21,6 +21,7 @@ class Background(Sink):
         self._opened = threading.Event()
         self._error: Exception | None = None
         self._put = self._taken = 0
+        self._status: str | None = None
 
     @property
     def name(self) -> str:
@@ -48,6 +49,9 @@ class Background(Sink):
                 self._error = TimeoutError(f"it made no progress for {CLOSE_SECONDS:g} s")
             time.sleep(0.002)
         self._send("recall", update)
+
+    def set_status(self, status: str) -> None:
+        self._status = status
 
     def _send(self, method: str, update: Update) -> None:
         self._check()
@@ -79,6 +83,8 @@ class Background(Sink):
                 method, update = item
                 getattr(sink, method)(update)
                 self._taken += _size(update)
+            if self._status:
+                sink.set_status(self._status)
             sink.close()
         except Exception as error:  # noqa: BLE001 - It is raised again in the run's thread.
             self._error = error

@@ -28,7 +28,9 @@ class Fanout(Sink):
     def write(self, update: Update) -> None:
         self._call(self._sinks, "write", update)
 
-    def close(self) -> None:
+    def close(self, status: str = "finished") -> None:
+        asking = [each for each in self._sinks if hasattr(bare(each), "set_status")]
+        self._call(asking, "set_status", status)
         self._call(self._sinks, "close")
 
     def _call(self, sinks: list[Sink], method: str, *arguments: Any) -> None:

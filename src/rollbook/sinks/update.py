@@ -1,6 +1,7 @@
 """What a sink is given."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Evaluation(NamedTuple):
     step: int
     time: float
     episodes: Episodes
+    curve: str = ""  # Its label, or empty for the first curve that the user did not name.
 
 
 class Scalars(NamedTuple):
@@ -39,6 +41,17 @@ class Text(NamedTuple):
     text: str
 
 
+class Media(NamedTuple):
+    """An image, a histogram or the like. `metadata` is JSON text."""
+
+    step: int
+    time: float
+    tag: str
+    kind: str
+    data: bytes
+    metadata: str
+
+
 class Update(NamedTuple):
     """Everything new in one commit. Times are seconds that the run has run."""
 
@@ -49,6 +62,7 @@ class Update(NamedTuple):
     iterations: list[Iteration]
     scalars: Scalars
     texts: list[Text]
+    media: Sequence[Media] = ()
 
 
 class About(NamedTuple):
@@ -66,7 +80,10 @@ class About(NamedTuple):
 
 
 class Sink(ABC):
-    """One that has `recall(update)` is first given the rows that a reopened run has kept."""
+    """One that has `recall(update)` is first given the rows that a reopened run has kept.
+
+    One that has `set_status(status)` is told how the run ended, just before `close`.
+    """
 
     def open(self, about: About) -> None:  # noqa: B027 - Optional.
         """Called once, when the run's folder exists."""

@@ -12,8 +12,8 @@ import pytest
 from toys import needs, pairs
 
 import rollbook as rb
-from rollbook.importing.events import read_events
-from rollbook.importing.placing import unique_steps
+from rollbook.importers.events import read_events
+from rollbook.importers.placing import unique_steps
 
 CLEAN = "step,return,length,level,won\n999,1234.5,1000,a b,true\n1019,-0.25,20,é,false\n"
 SEMICOLONS = CLEAN.replace(",", ";")

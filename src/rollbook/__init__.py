@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from rollbook.errors import RollbookError as RollbookError
     from rollbook.exporting.export import export as export
     from rollbook.filming.video import record_video as record_video
-    from rollbook.importing.importer import import_run as import_run
-    from rollbook.importing.importer import import_runs as import_runs
+    from rollbook.importers.importer import import_run as import_run
+    from rollbook.importers.importer import import_runs as import_runs
     from rollbook.networks.policy import Policy as Policy
     from rollbook.rollouts.batch import Rollout as Rollout
     from rollbook.rollouts.collect import collect as collect
@@ -56,8 +56,8 @@ _MODULES = {
     "compare": "analysis.comparison",
     "diagnose": "doctor.diagnose",
     "evaluate": "rollouts.evaluate",
-    "import_run": "importing.importer",
-    "import_runs": "importing.importer",
+    "import_run": "importers.importer",
+    "import_runs": "importers.importer",
     "export": "exporting.export",
     "record_video": "filming.video",
     "load_policy": "training.checkpoints",

@@ -8,7 +8,7 @@ from rollbook.cli.output import STEPS_UNKNOWN, print_json, print_notes, print_ro
 from rollbook.text import counted, printable
 
 if TYPE_CHECKING:
-    from rollbook.importing.importer import Imported
+    from rollbook.importers.importer import Imported
 
 OPTIONS: dict[str, tuple[type, str, str]] = {
     "algorithm": (str, "NAME", "The algorithm, for the run's config."),
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rollbook.importing.importer import import_run, import_runs
+    from rollbook.importers.importer import import_run, import_runs
 
     options = {name: getattr(arguments, name) for name in (*OPTIONS, "tensorboard")}
     if not arguments.each:

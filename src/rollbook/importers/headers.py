@@ -6,10 +6,10 @@ import numpy as np
 
 from rollbook.episodes.table import Array, Rows
 from rollbook.errors import InputError, unknown
-from rollbook.importing.options import Options
-from rollbook.importing.ordering import is_clock
-from rollbook.importing.sheet import Sheet
-from rollbook.importing.trainers import RLLIB_STEPS, TRAINERS, TUNE, names_a_mean
+from rollbook.importers.options import Options
+from rollbook.importers.ordering import is_clock
+from rollbook.importers.sheet import Sheet
+from rollbook.importers.trainers import RLLIB_STEPS, TRAINERS, TUNE, names_a_mean
 from rollbook.text import quoted
 
 _OF_EPISODE = "(charts)?(episode|episodic|ep|total|cumulative)"

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 
 from rollbook.episodes.table import Episodes, Rows
 from rollbook.errors import InputError
-from rollbook.importing.log import Log
-from rollbook.importing.placing import Placed
+from rollbook.importers.log import Log
+from rollbook.importers.placing import Placed
 from rollbook.runs.folder import TABLES, RunFolder, replacing
 from rollbook.runs.manifest import new_manifest
 from rollbook.runs.state import RunState, Source

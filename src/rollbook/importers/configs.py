@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.errors import InputError
-from rollbook.importing.events import EventFile
+from rollbook.importers.events import EventFile
 
 _ROW = re.compile(r"^\|([^|\n]+)\|(.*)\|$", re.MULTILINE)
 _WORDS = {"True": True, "False": False, "None": None}

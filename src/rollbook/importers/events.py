@@ -16,7 +16,7 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.util.tensor_util import make_ndarray
 
 from rollbook.errors import InputError
-from rollbook.importing.log import LARGEST_STEP, Points
+from rollbook.importers.log import LARGEST_STEP, Points
 from rollbook.sinks.events import masked_checksums
 from rollbook.sinks.update import Text
 from rollbook.text import counted

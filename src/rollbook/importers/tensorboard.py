@@ -7,12 +7,12 @@ import numpy as np
 
 from rollbook.episodes.table import NEVER, Array, Rows, take_rows
 from rollbook.errors import InputError, unknown
-from rollbook.importing.configs import logged_config
-from rollbook.importing.events import EventFile, read_events
-from rollbook.importing.log import LARGEST_STEP, Log, Points
-from rollbook.importing.options import Options, is_env_count
-from rollbook.importing.restarts import check_one_run, joined_scalars, valid_until
-from rollbook.importing.trainers import RLLIB, RLLIB_STEPS, SKRL, Trainer, trainer_of
+from rollbook.importers.configs import logged_config
+from rollbook.importers.events import EventFile, read_events
+from rollbook.importers.log import LARGEST_STEP, Log, Points
+from rollbook.importers.options import Options, is_env_count
+from rollbook.importers.restarts import check_one_run, joined_scalars, valid_until
+from rollbook.importers.trainers import RLLIB, RLLIB_STEPS, SKRL, Trainer, trainer_of
 from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG
 from rollbook.text import quoted
 

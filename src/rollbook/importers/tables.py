@@ -10,7 +10,7 @@ import numpy as np
 
 from rollbook.episodes.table import RESERVED_NAMES, Array, Rows, take_rows
 from rollbook.errors import InputError
-from rollbook.importing.headers import (
+from rollbook.importers.headers import (
     EPISODE_NUMBER,
     choose_for_unsure,
     chosen_columns,
@@ -18,12 +18,12 @@ from rollbook.importing.headers import (
     plain,
     unsure_columns,
 )
-from rollbook.importing.log import Log, Points
-from rollbook.importing.numbers import as_numbers, read_numbers, typed
-from rollbook.importing.options import Options
-from rollbook.importing.ordering import continued, episode_order, falls, is_clock, is_unique
-from rollbook.importing.shapes import check_one_run, check_rows_are_episodes
-from rollbook.importing.sheet import Sheet, read_sheet
+from rollbook.importers.log import Log, Points
+from rollbook.importers.numbers import as_numbers, read_numbers, typed
+from rollbook.importers.options import Options
+from rollbook.importers.ordering import continued, episode_order, falls, is_clock, is_unique
+from rollbook.importers.shapes import check_one_run, check_rows_are_episodes
+from rollbook.importers.sheet import Sheet, read_sheet
 from rollbook.text import counted
 
 UNIX_TIMES = 10**9  # No run lasts 31 years.

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollbook.episodes.table import Array, Rows
 from rollbook.errors import InputError
-from rollbook.importing.ordering import is_unique
+from rollbook.importers.ordering import is_unique
 
 _RUN = "(run|trial|exp|experiment)(id|name)?|algorithm|algo|alg|method"
 _SEED = "(run|random)?seed"

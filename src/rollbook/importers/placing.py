@@ -6,7 +6,7 @@ import numpy as np
 
 from rollbook.episodes.books import Books
 from rollbook.episodes.table import Array, Rows, join_rows, take_rows
-from rollbook.importing.log import Log
+from rollbook.importers.log import Log
 from rollbook.text import counted
 
 

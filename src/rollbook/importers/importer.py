@@ -11,14 +11,14 @@ from rollbook.episodes.columns import encodable
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError
-from rollbook.importing.finding import Source, find_sources
-from rollbook.importing.log import Log
-from rollbook.importing.monitors import read_monitors
-from rollbook.importing.options import Options
-from rollbook.importing.placing import place
-from rollbook.importing.tables import read_table
-from rollbook.importing.tensorboard import read_tensorboard
-from rollbook.importing.writing import write_run
+from rollbook.importers.finding import Source, find_sources
+from rollbook.importers.log import Log
+from rollbook.importers.monitors import read_monitors
+from rollbook.importers.options import Options
+from rollbook.importers.placing import place
+from rollbook.importers.tables import read_table
+from rollbook.importers.tensorboard import read_tensorboard
+from rollbook.importers.writing import write_run
 from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.text import quoted
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollbook.episodes.tracker import MAX_ENVS
 from rollbook.errors import InputError, unknown
-from rollbook.importing.trainers import names_a_mean
+from rollbook.importers.trainers import names_a_mean
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 
 from rollbook.episodes.table import NEVER, Array
 from rollbook.errors import InputError
-from rollbook.importing.configs import hyperparameters
-from rollbook.importing.events import EventFile
-from rollbook.importing.log import Points
+from rollbook.importers.configs import hyperparameters
+from rollbook.importers.events import EventFile
+from rollbook.importers.log import Points
 from rollbook.text import counted
 
 

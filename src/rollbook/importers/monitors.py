@@ -7,9 +7,9 @@ import numpy as np
 
 from rollbook.episodes.table import Array, Rows, join_rows
 from rollbook.errors import InputError
-from rollbook.importing.log import Log
-from rollbook.importing.options import Options
-from rollbook.importing.tables import read_table
+from rollbook.importers.log import Log
+from rollbook.importers.options import Options
+from rollbook.importers.tables import read_table
 from rollbook.text import counted, quoted
 
 ROUNDING = 1e-5  # Seconds. A monitor rounds its times to six places.

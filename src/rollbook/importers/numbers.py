@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbook.episodes.table import Array, Rows
-from rollbook.importing.log import LARGEST_STEP
-from rollbook.importing.sheet import Sheet
+from rollbook.importers.log import LARGEST_STEP
+from rollbook.importers.sheet import Sheet
 
 MISSING = pa.array(["", "-", "na", "n/a", "#n/a", "#num!", "#div/0!", "null", "none"])
 GLANCE = 200  # Rows enough to rule out a wrong reading cheaply.

@@ -50,6 +50,14 @@ def test_an_env_with_more_runs_weighs_no_more():
     assert statistics.performance_profile(strata, np.array([0.5])).value == pytest.approx([0.5])
 
 
+@pytest.mark.parametrize(("successes", "count"), [(0, 20), (4, 5), (20, 20), (1, 1), (37, 100)])
+def test_a_score_of_0_or_1_gets_the_exact_interval_of_a_proportion(successes, count):
+    found = statistics.mean_of_episodes(np.arange(count) < successes)
+    exact = stats.binomtest(successes, count).proportion_ci()
+    assert found == pytest.approx((successes / count, *exact))
+    assert 0 <= found.low < found.high <= 1
+
+
 def test_one_run_gives_no_interval():
     assert statistics.mean(np.array([3.0])) == (3, None, None)
     assert statistics.interquartile_mean([np.ones(1), np.ones(5)]).low is None

@@ -36,6 +36,23 @@ def mean(samples: Array) -> Estimate:
     return Estimate(value, value - reach, value + reach)
 
 
+def proportion(successes: int, count: int) -> Estimate:
+    """The share of independent trials that succeeded, with Clopper and Pearson's exact interval."""
+    if not 0 <= successes <= count or not count:
+        raise ValueError(f"{successes} successes in {count} trials are no proportion")
+    failures = count - successes
+    low = special.betaincinv(successes, failures + 1, TAIL) if successes else 0.0
+    high = special.betaincinv(successes + 1, failures, 1 - TAIL) if failures else 1.0
+    return Estimate(successes / count, float(low), float(high))
+
+
+def mean_of_episodes(values: Array) -> Estimate:
+    """One policy's mean. Where every episode scored 0 or 1, that is a proportion."""
+    if np.isin(values, (0, 1)).all():
+        return proportion(int(values.sum()), len(values))
+    return mean(values)
+
+
 def interquartile_mean(scores: Strata) -> Estimate:
     """The mean of the middle half of all scores. A quarter, rounded down, is cut from each end."""
     pooled = np.concatenate(scores)

@@ -3,15 +3,14 @@
 import argparse
 import atexit
 import gc
-import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from rollbook import __version__
 from rollbook.cli import compare, doctor, evaluate, export, importing, resume, show, sweep, train
-from rollbook.cli.output import only_json_on_stdout
+from rollbook.cli.output import checked_stdout, only_json_on_stdout
 from rollbook.errors import InputError, RollbookError, unknown
 from rollbook.text import printable
 
@@ -37,8 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         atexit.register(_spare_the_collector)
     try:
-        command, parsed = parse(list(sys.argv[1:] if arguments is None else arguments))
-        with only_json_on_stdout(whole_process=arguments is None) if parsed.json else nullcontext():
+        with checked_stdout(sys.stdout), ExitStack() as stack:
+            command, parsed = parse(list(sys.argv[1:] if arguments is None else arguments))
+            if parsed.json:
+                stack.enter_context(only_json_on_stdout(whole_process=arguments is None))
             return int(command.run(parsed) or 0)
     except RollbookError as error:
         print(f"rollbook: {printable(error)}", file=sys.stderr)
@@ -46,8 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as advice:
         print(f"rollbook: interrupted {printable(advice)}".rstrip(), file=sys.stderr)
         return 130
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
         return 141
 
 

@@ -4,14 +4,62 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from contextvars import ContextVar
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
+from rollbook.errors import RollbookError
 from rollbook.text import printable
 
 STEPS_UNKNOWN = "unknown, so episodes are counted in their place"
 _JSON_OUT: ContextVar[TextIO | None] = ContextVar("json_out", default=None)
+
+
+class _Stdout:
+    """A stream whose failure, as on a full disk, is told from that of any other file."""
+
+    def __init__(self, stream: TextIO):
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._explained():
+            try:
+                return self._stream.write(text)
+            except UnicodeEncodeError:  # As in a pipe on Windows, which has no bars for curves.
+                encoding = self._stream.encoding
+                return self._stream.write(text.encode(encoding, "replace").decode(encoding))
+
+    def flush(self) -> None:
+        with self._explained():
+            self._stream.flush()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # Python would try the rest of the buffer again as it exits, and complain.
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise RollbookError(f"cannot write to standard output: {error.strerror}") from None
+
+
+@contextmanager
+def checked_stdout(stream: TextIO | None) -> Iterator[TextIO | None]:
+    """Print to this stream, and flush it while a failure can still be explained."""
+    if stream is None:  # The command was started with it closed.
+        yield None
+        return
+    with redirect_stdout(cast(TextIO, _Stdout(stream))) as out:
+        try:
+            yield out
+        finally:
+            out.flush()
 
 
 @contextmanager
@@ -22,9 +70,10 @@ def only_json_on_stdout(*, whole_process: bool) -> Iterator[None]:
     flushes its buffers, and simulators say goodbye, only as the process exits.
     """
     with ExitStack() as stack:
-        out = sys.stdout
-        if whole_process:
-            out = stack.enter_context(os.fdopen(os.dup(1), "w", encoding="utf-8"))
+        out: TextIO | None = sys.stdout
+        if whole_process and out:
+            copy = stack.enter_context(os.fdopen(os.dup(1), "w", encoding="utf-8"))
+            out = stack.enter_context(checked_stdout(copy))
             os.dup2(2, 1)
         stack.callback(_JSON_OUT.reset, _JSON_OUT.set(out))
         stack.enter_context(redirect_stdout(sys.stderr))

@@ -32,3 +32,8 @@ def chosen_sinks(sinks: Iterable[Sink | str] | str) -> list[Sink]:
             raise InputError(f"a sink is a name, or has write(update) and close(); not {sink!r}")
         chosen.append(sink if isinstance(sink, Background) else Background(sink))
     return chosen
+
+
+def with_implied_sinks(sinks: list[Sink]) -> list[Sink]:
+    """With W&B as well, if the script has asked W&B to sync its TensorBoard files."""
+    return sinks

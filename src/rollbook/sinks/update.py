@@ -1,7 +1,7 @@
 """What a sink is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +63,7 @@ class Update(NamedTuple):
     scalars: Scalars
     texts: list[Text]
     media: Sequence[Media] = ()
+    notes: Sequence[str] = ()  # All of the run's notes so far, not only the new ones.
 
 
 class About(NamedTuple):
@@ -73,6 +74,12 @@ class About(NamedTuple):
     attempt: int = 0
     step: int = 0  # Where a reopened run goes on from.
     time: float = 0.0
+    locate: Callable[[], Path] | None = None
+
+    @property
+    def current_path(self) -> Path:
+        """Where the folder is now, since it may be moved while the run is live."""
+        return self.locate() if self.locate else self.path
 
     @property
     def title(self) -> str:

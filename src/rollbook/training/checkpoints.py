@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,17 +13,21 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from rollbook import trust
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, NoRunError, unknown
+from rollbook.masking import is_masked, masked_text
 from rollbook.networks.encoder import Encoder
 from rollbook.networks.normaliser import Moments
 from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams, encoder_from_json
-from rollbook.runs.folder import FORMAT_VERSION, PathLike, RunFolder, replacing
+from rollbook.runs.folder import PathLike, RunFolder, replacing
 from rollbook.runs.moving import PLACE, config_as_moved
 from rollbook.trees import tree_map
 
+CHECKPOINT_FORMAT = 2
 RESUMABLE = "latest", "previous"
 NAMES = *RESUMABLE, "best"
+MALFORMED = KeyError, ValueError, TypeError, AttributeError
 ADDED_STATE = (".largest_rewards",)  # Checkpoints of 0.3.0 lack these, so they start afresh.
 
 
@@ -48,19 +53,31 @@ class Checkpoint(NamedTuple):
         params = PolicyParams(network.layout.pack(weights), normaliser)
         return Policy(network, params, masked=self.about.get("masked", False))
 
-    def trusted_policy(self, own_network: Any = None) -> Policy:
-        """The policy, importing any user's network that the checkpoint names."""
+    def trusted_policy(self, own_network: Any = None, *, trust_code: bool = False) -> Policy:
+        """The policy. A user's network that it names is imported only if the user trusts that."""
         named = self.about["network"].get("custom")
-        if own_network is None and named and named.startswith("<"):
+        if not named or own_network is not None:
+            return self.policy(own_network if named else None)
+        if not isinstance(named, str) or named.startswith("<") or is_masked(named):
             raise InputError(
                 f"the network {named} cannot be built again by name; in Python, pass it to "
                 "rollbook.load_policy as network="
             )
-        folder = RunFolder(self.path.parent.parent)
-        if named and own_network is None and folder.manifest.is_file():
+        source = self.path
+        if folder := self.run_folder():
+            source = folder.path
             config = {PLACE: folder.read_manifest()["config"].get(PLACE), "network": named}
-            named = config_as_moved(config, folder.path, loading=True)["network"]
-        return self.policy(named and (own_network or named))
+            named = config_as_moved(config, source, loading=True)["network"]
+        trust.check(source, {"network": named}, trust_code=trust_code)
+        return self.policy(named)
+
+    def run_folder(self) -> RunFolder | None:
+        """The run that this file lies in."""
+        for file in (self.path, self.path.resolve()):
+            folder = RunFolder(file.parent.parent)
+            if file.parent == folder.checkpoints and folder.manifest.is_file():
+                return folder
+        return None
 
     def learner_state(self, like: Any) -> Any:
         """The saved state, in the structure of `like`."""
@@ -85,8 +102,10 @@ def save(folder: RunFolder, name: str, policy: Policy, state: Any, about: dict[s
     params = policy.program.layout.unpack(np.asarray(policy.params.weights))
     arrays = [*_named("policy", params), *_named("normaliser", policy.params.normaliser)]
     arrays += _named("learner", state)
-    about = {"format": FORMAT_VERSION, "network": policy.program.to_json(), **about}
+    about = {"format": CHECKPOINT_FORMAT, "network": policy.program.to_json(), **about}
     about["masked"] = policy.masked
+    if custom := about["network"].get("custom"):
+        about["network"]["custom"] = masked_text(custom)
     metadata = {"rollbook": json.dumps(about)}
     metadata["crc32"] = _checksum(metadata["rollbook"], dict(arrays))
     data = safetensors.numpy.save(dict(arrays), metadata)
@@ -110,8 +129,8 @@ def load(source: PathLike, name: str = "latest") -> Checkpoint:
             hint = f"it has {', '.join(others)}" if others else "it has no checkpoints"
             raise NoRunError(f"{folder.path} has no {name} checkpoint; {hint}")
     with _opened(path) as (file, metadata):
-        described = json.loads(metadata["rollbook"])
-        if described["format"] > FORMAT_VERSION:
+        described = _description(metadata)
+        if described["format"] > CHECKPOINT_FORMAT:
             raise InputError(f"{path} has format version {described['format']}; upgrade Rollbook")
         arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - No dict.
         if metadata.get("crc32", found := _checksum(metadata["rollbook"], arrays)) != found:
@@ -122,8 +141,15 @@ def load(source: PathLike, name: str = "latest") -> Checkpoint:
 def about(path: Path) -> dict[str, Any]:
     """A checkpoint's description, without its arrays."""
     with _opened(path) as (_, metadata):
-        described: dict[str, Any] = json.loads(metadata["rollbook"])
-        return described
+        return _description(metadata)
+
+
+def _description(metadata: dict[str, str]) -> dict[str, Any]:
+    described: dict[str, Any] = json.loads(metadata["rollbook"])
+    snapshot = described.get("snapshot")
+    if snapshot is not None and not re.fullmatch(r"[\w-]+\.npz", snapshot):
+        raise ValueError(f"its snapshot {snapshot!r} is not a file beside it")
+    return described
 
 
 def best_mean(folder: RunFolder) -> float:
@@ -141,7 +167,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
             yield file, file.metadata() or {}
     except InputError:
         raise
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+    except (safetensors.SafetensorError, OSError, *MALFORMED) as error:
         raise InputError(f"{path} is damaged, or not a Rollbook checkpoint: {error}") from None
 
 

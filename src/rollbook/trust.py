@@ -1,0 +1,384 @@
+"""Deciding whether what a stored run names may be run.
+
+A run is data, and may come from anyone, so nothing in it can grant trust. Instead, the user's state
+folder keeps a record of what they have named themselves, as one empty file for each fact:
+
+- that they named this reference in this folder. It still holds after an edit or a rename.
+- that they named this reference with these contents. It still holds for a copy of the project.
+"""
+
+import ast
+import ctypes
+import hashlib
+import importlib.util
+import json
+import os
+import platform
+import re
+import site
+import stat
+import struct
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from importlib import machinery
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from rollbook.errors import InputError
+from rollbook.masking import masked_text
+from rollbook.references import remembered
+
+Config = Mapping[str, object]
+CODE_KEYS = "algorithm", "env", "eval_env", "eval_envs", "network", "wrappers"
+LOCAL_SINKS = "csv", "monitor", "tensorboard"
+# An env may import, open or fetch what such an argument names.
+POINTING_NAME = re.compile(
+    r"entry_?point|(^|_)(module|import|class|cls|fn|func|function|callable|factory|plugin|script"
+    r"|code|expr|command|cmd|path|file|filename|dir|folder|directory|url|uri|host|address)s?(_|$)",
+    re.I,
+)
+POINTING_TEXT = re.compile(r"[/\\]|^~|^\.\.$|\w[:(]|[A-Za-z_]\.[A-Za-z_]|\d\.\d+\.\d")
+MAX_FILES = 500  # A larger package is known by its folder alone.
+CLOCK_SLACK = 2.0  # Seconds.
+
+
+class Claim(NamedTuple):
+    """Something that a run would have Rollbook run, read or send to."""
+
+    text: str
+    where: str | None = None  # The file or module that this would import.
+    checkpoint: Path | None = None  # Or the weights that it would read.
+
+
+def remember(config: Config) -> None:
+    """Record that the user named what is in this config themselves."""
+    for claim in _claims(config):
+        facts = [_fact(claim.text), *_checkpoint_facts(claim)]
+        for source in _sources(claim.where):
+            facts += filter(None, (source.place_fact(claim), source.content_fact(claim)))
+            if isinstance(sys.path_importer_cache.get(str(source.folder)), _OnlyThese):
+                del sys.path_importer_cache[str(source.folder)]
+        _record(facts)
+
+
+def check(
+    folder: str | os.PathLike[str] | None,
+    config: Config,
+    *,
+    trust_code: bool,
+    named: Collection[str] = (),
+) -> None:
+    """Raise unless the user has named, now or before, all that `config` would run.
+
+    `config` holds the settings that are about to be used, with paths as they will be followed.
+    `folder` is the run or the checkpoint that they came from.
+    """
+    given = set(map(remembered, named))
+    claims = [each for each in _claims(config) if each.text not in given]
+    if not (doubts := [each for each in dict.fromkeys(claims) if not _is_own(each)]):
+        return
+    path = Path(getattr(folder, "path", folder) or ".").expanduser().absolute()
+    # Runs of format 1 are older than the record, so they enter it here.
+    manifest = _format_1_manifest(path)
+    if manifest and (trust_code or _was_written_here(path, manifest)):
+        remember(config)
+    elif not trust_code:
+        listed = "; ".join(ascii(masked_text(each.text))[1:-1] for each in doubts)
+        raise InputError(
+            f"{path} would run or use what you have not named yourself: {listed}. If you trust "
+            "where it came from, pass --trust-code (in Python, trust_code=True)"
+        )
+
+
+def _claims(config: Config) -> Iterator[Claim]:
+    for key, value in config.items():
+        if key in CODE_KEYS:
+            yield from _code_claims(value)
+        elif key == "env_kwargs":
+            yield from _argument_claims("", value)
+        elif key == "env_literals" and isinstance(value, Mapping):
+            for name, text in value.items():
+                with suppress(ValueError, SyntaxError, TypeError):  # Then no env gets it either.
+                    yield from _argument_claims(str(name), ast.literal_eval(text))
+        elif key in ("teacher", "init_from") and isinstance(value, str) and value[:1] != "<":
+            path = Path(value).expanduser()
+            file = path / "checkpoints" / "latest.safetensors" if path.is_dir() else path
+            if file.exists():
+                yield Claim(f"the weights in {value}", checkpoint=file)
+        elif key == "sinks" and value:
+            for sink in value if isinstance(value, list | tuple | dict) else [value]:
+                if isinstance(sink, str) and sink.islower() and sink not in LOCAL_SINKS:
+                    yield Claim(f"the sink {sink}")
+        elif key == "ray_address" and value:
+            yield Claim(f"the Ray cluster at {value}")
+
+
+def _code_claims(value: object) -> Iterator[Claim]:
+    """A colon makes a name import something, in a reference and in Gymnasium's `module:Env-v0`."""
+    if isinstance(value, Mapping):
+        yield from _claims({key: item for key, item in value.items() if key not in CODE_KEYS})
+        value = [item for key, item in value.items() if key not in ("env_kwargs", "env_literals")]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _code_claims(item)
+    elif isinstance(value, str) and ":" in value:
+        reference = remembered(value)
+        yield Claim(reference, reference.partition("(")[0].rpartition(":")[0])
+
+
+def _argument_claims(name: str, value: object) -> Iterator[Claim]:
+    """Numbers and plain words pass. What an env makes of other text cannot be known."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _argument_claims(name, key)
+            yield from _argument_claims(f"{name}_{key}" if name else str(key), item)
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            yield from _argument_claims(name, item)
+    elif isinstance(value, str | bytes):
+        text = value if isinstance(value, str) else value.decode("latin-1")
+        if text and (POINTING_NAME.search(name) or POINTING_TEXT.search(text)):
+            module = re.match(r"(.+\.py)(?::|$)|(\w+)(?=[.:]|$)", text)
+            yield Claim(f"the env argument {name}={text}", module and (module[1] or module[2]))
+
+
+def _is_own(claim: Claim) -> bool:
+    if not (sources := _sources(claim.where)):
+        return any(map(_is_recorded, (_fact(claim.text), *_checkpoint_facts(claim))))
+    copies = [each for each in sources if not _is_recorded(each.place_fact(claim))]
+    if not all(_is_recorded(each.content_fact(claim)) and each.drop_bytecode() for each in copies):
+        return False
+    for folder in {each.folder for each in copies} - {Path(each).absolute() for each in sys.path}:
+        finder = sys.path_importer_cache.get(str(folder))
+        if not isinstance(finder, _OnlyThese):
+            finder = sys.path_importer_cache[str(folder)] = _OnlyThese(folder)
+        finder.names |= {each.name for each in copies if each.folder == folder}
+    return True
+
+
+def _checkpoint_facts(claim: Claim) -> Iterator[str]:
+    if claim.checkpoint and claim.checkpoint.is_file():
+        with suppress(OSError), claim.checkpoint.open("rb") as file:
+            # Its header has the checksum of the rest.
+            yield _fact("weights", hashlib.sha256(file.read(2**16)).hexdigest())
+
+
+class Source(NamedTuple):
+    """A module or a package that is not installed, and the folder that it is imported from."""
+
+    folder: Path
+    name: str
+
+    def files(self) -> list[Path]:
+        """What importing it could run, up to one more than `MAX_FILES`."""
+        suffixes = tuple(machinery.all_suffixes())
+        modules = (self.folder / f"{self.name}{suffix}" for suffix in suffixes)
+        found = [file for file in modules if _is_file(file)]
+        for folder, inner, names in islice(
+            os.walk(self.folder / self.name, followlinks=True), 5000
+        ):
+            inner[:] = sorted(n for n in inner if n.isidentifier() and n != "__pycache__")
+            found += sorted(Path(folder, name) for name in names if name.endswith(suffixes))
+            if len(found) > MAX_FILES:
+                break
+        return found
+
+    def place_fact(self, claim: Claim) -> str:
+        # Inodes are used again, so one alone does not tell a folder from a later one.
+        born = _birth_time(self.folder) or str(self.folder.resolve())
+        return _fact(self._short(claim), self.folder.stat().st_ino, born)
+
+    def content_fact(self, claim: Claim) -> str | None:
+        if len(files := self.files()) > MAX_FILES:
+            return None
+        digests = {
+            file.relative_to(self.folder).as_posix(): hashlib.sha256(_read(file)).hexdigest()
+            for file in files
+        }
+        return _fact(self._short(claim), digests)
+
+    def drop_bytecode(self) -> bool:
+        """Python would run a cached file in the source's place, whatever it holds."""
+        try:
+            for file in self.files():
+                Path(importlib.util.cache_from_source(str(file))).unlink(missing_ok=True)
+        except OSError:
+            return False
+        return True
+
+    @staticmethod
+    def _short(claim: Claim) -> str:
+        return claim.text.replace(str(claim.where), Path(str(claim.where)).name, 1)
+
+
+def _sources(where: str | None) -> list[Source]:
+    """The code that importing this could run, less what is installed. Nothing is imported."""
+    if not where:
+        return []
+    if where.endswith(".py"):
+        file = Path(where).expanduser().absolute()
+        waiting = [Source(file.parent, file.stem)]
+    else:
+        name = where.partition(".")[0]
+        waiting = [Source(folder, name) for folder in _folders_with(name) or [Path.cwd()]]
+    found: dict[Source, list[Path]] = {}
+    while waiting:
+        if (source := waiting.pop()) in found or _is_installed(source.folder):
+            continue
+        files = found[source] = source.files()
+        for file in files if len(files) <= MAX_FILES else ():
+            imported, mentioned = _module_names(file)
+            waiting += (Source(source.folder, name) for name in imported | mentioned)
+            # The working folder may be searched first.
+            waiting += (Source(Path.cwd(), name) for name in imported)
+    return [source for source, files in found.items() if files]
+
+
+def _folders_with(name: str) -> list[Path]:
+    """Where Python would find a top-level module. A namespace package may lie in several."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    if spec.submodule_search_locations is None:
+        return [Path(str(spec.origin)).parent if spec.has_location else Path(os.__file__).parent]
+    folders = [Path(each).absolute().parent for each in spec.submodule_search_locations]
+    return folders if spec.has_location else [*folders, Path.cwd()]
+
+
+def _module_names(file: Path) -> tuple[set[str], set[str]]:
+    """The top-level modules that a file imports, and those that it may name in an entry point."""
+    imported, mentioned = set[str](), set[str]()
+    with suppress(SyntaxError, ValueError, RecursionError):  # Importing it will say so.
+        for node in ast.walk(ast.parse(_read(file) if file.suffix == ".py" else b"")):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                imported.add(node.module.partition(".")[0])
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                mentioned.update(re.findall(r"\A[^\W\d]\w{0,99}(?=[.:]\S*\Z|\Z)", node.value))
+    return imported, mentioned
+
+
+def _is_installed(folder: Path) -> bool:
+    paths = sysconfig.get_paths()
+    libraries = *site.getsitepackages(), site.getusersitepackages(), paths["stdlib"]
+    return any(folder.resolve().is_relative_to(Path(each).resolve()) for each in libraries)
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises in a folder that is closed.
+
+
+def _read(file: Path) -> bytes:
+    with suppress(OSError):
+        return file.read_bytes() if _is_file(file) else b""
+    return b""
+
+
+class _OnlyThese(machinery.FileFinder):
+    """Hides the other files in a copy's folder. Libraries try to import many optional modules, so
+    a file with such a name would run once its folder is on the path."""
+
+    def __init__(self, folder: Path):
+        super().__init__(
+            str(folder),
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+        )
+        self.names = set[str]()
+
+    def find_spec(
+        self, fullname: str, target: ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        return super().find_spec(fullname, target) if fullname in self.names else None
+
+
+def _format_1_manifest(path: Path) -> dict[str, object] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest: dict[str, object] = json.loads((path / "run.json").read_bytes())
+        return manifest if manifest["format"] == 1 else None
+    return None
+
+
+def _was_written_here(path: Path, manifest: dict[str, object]) -> bool:
+    """Whether this user's folder came to be at the place, and at the moment, that the run began.
+
+    An archive can set any file's time of modification, but not its time of birth or of change.
+    """
+    config, writer, started = (manifest.get(key) for key in ("config", "writer", "started"))
+    if not (isinstance(config, dict) and isinstance(writer, dict) and isinstance(started, float)):
+        return False
+    if (config.get("run_dir"), writer.get("host")) != (str(path), platform.node()):
+        return False
+    with suppress(OSError):
+        if all(_is_ours(each.lstat()) for each in (path, path / "run.json")):
+            return abs((_birth_time(path) or 0) / 1e9 - started) < CLOCK_SLACK
+    return False
+
+
+def _birth_time(path: Path) -> int | None:
+    """In nanoseconds, where the file system keeps it."""
+    if sys.platform != "linux":
+        status = path.stat()
+        made = status.st_ctime if os.name == "nt" else getattr(status, "st_birthtime", 0)
+        return int(made * 1e9) or None
+    statx, answer = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(256)
+    working_folder, birth = -100, 0x800  # AT_FDCWD and STATX_BTIME. Python has no call for this.
+    if statx is None or statx(working_folder, bytes(path), 0, birth, answer):
+        return None
+    answered, seconds, nanoseconds = struct.unpack_from("=I76xqI", answer)
+    return int(seconds * 10**9 + nanoseconds) or None if answered & birth else None
+
+
+def _fact(text: str, *evidence: object) -> str:
+    """A digest, so that the record holds no paths and no secrets."""
+    return hashlib.sha256(json.dumps([masked_text(text), *evidence]).encode()).hexdigest()[:40]
+
+
+def _record_folders() -> Iterator[Path]:
+    """The user's state folder, and then a stand-in for when that cannot be written."""
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    with suppress(RuntimeError):  # A container's user may have no home.
+        state = state if state.is_absolute() else Path.home() / ".local" / "state"
+    if state.is_absolute():
+        yield state / "rollbook" / "trusted"
+    with suppress(OSError):
+        user = os.getuid() if os.name == "posix" else ""
+        yield Path(tempfile.gettempdir(), f"rollbook-trusted-{user}-{_fact(str(state))[:12]}")
+
+
+def _record(facts: Collection[str]) -> None:
+    """Making an empty file is atomic, so parallel runs need no lock."""
+    for folder in _record_folders():
+        with suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            if _is_private(folder):
+                for fact in facts:
+                    (folder / fact).touch()
+                return
+
+
+def _is_recorded(fact: str | None) -> bool:
+    return fact is not None and any(
+        _is_file(folder / fact) and _is_private(folder) for folder in _record_folders()
+    )
+
+
+def _is_private(folder: Path) -> bool:
+    """Anyone can make a folder of that name among the temporary files."""
+    status = folder.lstat()
+    return folder.name == "trusted" or (
+        _is_ours(status) and (os.name != "posix" or stat.S_IMODE(status.st_mode) == 0o700)
+    )
+
+
+def _is_ours(status: os.stat_result) -> bool:
+    return os.name != "posix" or status.st_uid == os.getuid()

@@ -1,0 +1,295 @@
+"""What a run is of: its envs, the settings that can matter, and the user's code.
+
+`compare`, `resume` and sweeps all decide sameness by this one record.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+from typing import Any
+
+from rollbook.digests import JSON, code_digest, file_digest, short_paths, stored_value
+from rollbook.envs.identity import EnvIdentity
+from rollbook.episodes.columns import encodable
+from rollbook.masking import is_masked, masked
+from rollbook.runs.script import BUDGET_LITERALS, ENV_LITERALS, git_commit, script_digests
+from rollbook.settings import ENV_SETTINGS, FIELDS, Settings, applies
+from rollbook.text import listed, printable
+
+__all__ = ["Identity", "describe_code", "identity_of", "stored_value"]
+
+Config = Mapping[str, Any]
+ENV_KEYS = ("env", "env_id", "env_name", "gym_id", "env.id", "env.name", "task")
+ALGORITHM_KEYS = ("algorithm", "algo", "alg", "method", "exp_name", "algorithm.name")
+BUDGET_KEYS = ("steps", "total_timesteps")
+
+# Rollbook's own keys that say where a run went, how it was watched or which repeat it is.
+_OWN_BOOKKEEPING = {
+    *("seed", "out", "run_dir", "resume", "trust_code", "env_literals", "workers", "ray_address"),
+    *("checkpoint_every", "progress", "tensorboard", "sinks", "columns", "step_cap"),
+    *("eval_every", "eval_episodes", "eval_envs", "target_return", "given"),
+}
+_ENV_ARGUMENT = re.compile(r"(^|\.)env_(kwargs|config|args)\.")
+_BUDGET = re.compile(
+    r"(.*\.)?((total|max|num|n)_)?(env_)?(time)?(steps|frames|episodes|iterations|updates)"
+)
+_NOT_A_BUDGET = re.compile(r"(.*\.)?(n|num|max)_steps")  # A rollout's or an episode's length.
+_OUTPUTS = r"(out|output|log|logs|logging|save|run|exp|work|checkpoint|ckpt|video|results?|tb)"
+_TEXT, _NUMBER, _FLAG = (str,), (int, float), (bool,)
+# In other trainers' configs, a key is bookkeeping only if its value is of the kind that fits. So
+# `log_dir="logs"` is, and `log_std=-1` and `progress=0.5` are not. Each matches a key's last part.
+_BOOKKEEPING = [
+    (re.compile(pattern, re.IGNORECASE), kinds)
+    for pattern, kinds in (
+        (r"(.*_)?seed", (int, str, list)),
+        (r"seeds", (list,)),
+        (rf"{_OUTPUTS}_?(dir|directory|path|folder|file|root)", _TEXT),
+        (r"(run|job|trial|slurm_job)_(name|id)|hostname|hf_entity|ray_address", (str, int)),
+        (r"timestamp|start_time", (str, int, float)),
+        (r"(log|print|save|checkpoint|video|eval)_(every|interval|freq|frequency)", _NUMBER),
+        (r"(n_|num_)?eval_episodes|local_rank", (int,)),
+        (r"verbose|quiet|progress_bar|capture_video|save_video|(save|upload)_model", (bool, int)),
+        (r"progress|resume|(use_|no_)?cuda", _FLAG),
+    )
+]
+_TRACKERS = re.compile(r"(^|[._])(wandb|mlflow|tensorboard)($|[._])", re.IGNORECASE)
+_DEVICE = re.compile(r"auto|(cpu|cuda|gpu|mps|tpu)(:\d+)?")
+_PLACE = re.compile(rf"{_OUTPUTS}|path|dir|folder|name|id|tag")
+_RESUMES = re.compile(r"(.*[._])?(resume|restore|load|checkpoint|ckpt)(_\w+)?")
+
+
+@dataclass(frozen=True)
+class Identity:
+    envs: tuple[EnvIdentity, ...]  # The distinct training envs. Empty where they are not known.
+    settings: dict[str, JSON]  # Those that can matter, with nested keys joined by dots.
+    code: dict[str, str] | None  # Digests by short name. None where they are not known.
+    commit: str | None = None  # It is shown, but an unrelated commit makes no other run.
+    changes: tuple[str, ...] = ()  # What changed between attempts whose rows stand.
+
+    @classmethod
+    def of(cls, config: Config, code: Config | None, envs: Iterable[EnvIdentity]) -> "Identity":
+        """For a run that is about to start. `code` is what `describe_code` gave."""
+        attempt = {"config": masked(stored_value(config)), "code": code}
+        return identity_of({"config": attempt["config"], "attempts": [attempt]}, list(envs))
+
+    @property
+    def method_settings(self) -> dict[str, JSON]:
+        """The settings, less those that describe the env."""
+        return {key: value for key, value in self.settings.items() if not describes_env(key)}
+
+    def without(self, *keys: str) -> "Identity":
+        """Less these settings, and any that are nested in them."""
+        kept = {k: v for k, v in self.settings.items() if not {k, k.split(".")[0]} & set(keys)}
+        return replace(self, settings=kept)
+
+    def differences(self, other: "Identity", *, envs: bool = True) -> list[str]:
+        """Phrases such as "lr=0.1, not 0.2", this one's value first. Empty if they are the same.
+
+        What one side does not know is no difference. With `envs=False`, only method and code count.
+        """
+        found = []
+        both_know = bool(self.envs and other.envs)
+        if envs and both_know:
+            found += _env_differences(self.envs, other.envs)
+        for key, ours, theirs in self._unequal_settings(other):
+            if not describes_env(key) or (envs and not both_know):
+                found.append(f"{key}={ours}, not {theirs}")
+        if edited := self._unequal_code(other):
+            found.append(f"other code in {listed(edited)}")
+        return found
+
+    def _unequal_settings(self, other: "Identity") -> Iterator[tuple[str, str, str]]:
+        for key in self.settings | other.settings:
+            # An older run or an import holds only some of the settings that a new run stores.
+            pairs = (self, other), (other, self)
+            if any(
+                key not in a.settings and a.code is None and b.code is not None for a, b in pairs
+            ):
+                continue
+            ours, theirs = self.settings.get(key), other.settings.get(key)
+            if not (is_masked(ours) or is_masked(theirs)) and as_text(ours) != as_text(theirs):
+                yield key, as_text(ours), as_text(theirs)
+
+    def _unequal_code(self, other: "Identity") -> list[str]:
+        theirs = other.code or {}
+        return [name for name, ours in (self.code or {}).items() if theirs.get(name, ours) != ours]
+
+
+def _env_differences(ours: Sequence[EnvIdentity], theirs: Sequence[EnvIdentity]) -> list[str]:
+    if {env.digest for env in ours} == {env.digest for env in theirs}:
+        return []
+    if len(ours) == len(theirs) == 1:
+        return [ours[0].difference(theirs[0])]
+    names = (listed(env.name for env in envs) for envs in (ours, theirs))
+    return ["the envs {}, not {}".format(*names)]
+
+
+def describe_code(code: Sequence[object] | None, config: Config | None = None) -> dict[str, JSON]:
+    """Digests of the user's code, and its git commit.
+
+    None stands for the running script and the user's modules. Files that `config` names by an
+    absolute path get a digest too, since such a setting is compared only by its short name.
+    """
+    digests, files = script_digests() if code is None else ({}, [])
+    for each in code or ():
+        if found := code_digest(each):
+            name = found.name if found.name not in digests else f"{found.name} ({len(digests)})"
+            digests[name] = found.digest
+            files += found.files
+    for key, value in _mattering(config or {}, None).items():
+        if isinstance(value, str) and os.path.isabs(value) and (digest := file_digest(value)):
+            digests[f"the file of {key}"] = digest
+    return {"digests": dict(digests), "commit": git_commit(files)}
+
+
+def identity_of(manifest: Config, envs: Sequence[EnvIdentity], step: int | None = None) -> Identity:
+    """`step` is where the run stands. It tells whether the last attempt has added any rows."""
+    distinct = tuple({env.digest: env for env in envs}.values())
+    last: Identity | None = None
+    changes: list[str] = []
+    for start, attempt in _standing(manifest, step):
+        config = attempt.get("config") or {}
+        settings = {k: short_paths(v) for k, v in _mattering(config, attempt.get("path")).items()}
+        if manifest.get("world_size", 1) > 1:
+            settings.pop("rank", None)
+        code = attempt.get("code")
+        digests = None if code is None else dict(code.get("digests", {}))
+        if digests and distinct:  # The envs have named themselves.
+            digests.pop(ENV_LITERALS, None)
+        if digests and any(map(_is_budget, settings)):
+            digests.pop(BUDGET_LITERALS, None)
+        now = Identity(distinct, settings, digests, (code or {}).get("commit"))
+        if last is not None:
+            now = _as_continued(now, last, has_config=bool(config))
+            changes += (f"{change} at step {start:,}" for change in _changes(last, now))
+        last = now
+    assert last is not None
+    return replace(last, changes=tuple(changes))
+
+
+def _standing(manifest: Config, step: int | None) -> list[tuple[int, Config]]:
+    """The attempts whose rows no later one has superseded, each with the step where it began."""
+    attempts = manifest.get("attempts") or [manifest]
+    found: list[tuple[int, Config]] = []
+    end = float("inf") if step is None else step
+    for attempt in reversed(attempts):
+        start = sum(each.get("step", 0) for each in (attempt.get("positions") or {}).values())
+        if start < end:
+            found.insert(0, (start, attempt))
+        end = min(end, start)
+    return found or [(0, attempts[-1])]
+
+
+def _as_continued(now: Identity, before: Identity, *, has_config: bool) -> Identity:
+    """A later attempt's identity, less what only told it where to go on from."""
+    if not has_config:
+        return replace(now, settings=before.settings)
+
+    def names_a_checkpoint(key: str) -> bool:
+        return bool(_RESUMES.fullmatch(key)) and not isinstance(now.settings.get(key), float)
+
+    settings = {k: v for k, v in now.settings.items() if not names_a_checkpoint(k)}
+    settings |= {k: v for k, v in before.settings.items() if names_a_checkpoint(k)}
+    given = {f"the file of {key}" for key in now.settings if names_a_checkpoint(key)}
+    code = now.code and {name: each for name, each in now.code.items() if name not in given}
+    return replace(now, settings=settings, code=code)
+
+
+def _changes(before: Identity, after: Identity) -> Iterator[str]:
+    for key, old, new in before._unequal_settings(after):
+        # Envs that name themselves show their own changes, and a longer run is the same run.
+        if not _is_budget(key) and not (before.envs and describes_env(key) and "<" in old + new):
+            yield f"{key} from {old} to {new}"
+    if edited := [name for name in before._unequal_code(after) if name != BUDGET_LITERALS]:
+        yield f"the code of {listed(edited)}"
+
+
+def _is_budget(key: str) -> bool:
+    return bool(_BUDGET.fullmatch(key)) and not _NOT_A_BUDGET.fullmatch(key)
+
+
+def _mattering(config: Config, path: str | None) -> dict[str, JSON]:
+    """The settings that can change what a run does. `path` is the run's own, as it was given."""
+    if "env_literals" not in config:
+        flat = flattened(config)
+        return {key: value for key, value in flat.items() if not _is_bookkeeping(key, flat, path)}
+    # A setting that a later version has added was at its default in an older run.
+    usual, algorithm = Settings(), config.get("algorithm")
+    defaults = {name: getattr(usual, name) for name in FIELDS if applies(name, algorithm)}
+    whole = {name: stored_value(value) for name, value in defaults.items()} | dict(config)
+    return flattened({key: value for key, value in whole.items() if key not in _OWN_BOOKKEEPING})
+
+
+def _is_bookkeeping(key: str, config: Config, path: str | None) -> bool:
+    value, last = config[key], key.rpartition(".")[2]
+    if key in ("env", "algorithm") or _ENV_ARGUMENT.search(key):
+        return False
+    if value is None and _PLACE.fullmatch(key):
+        return True
+    if key.startswith("imported.") or _TRACKERS.search(key):
+        return True
+    for pattern, kinds in _BOOKKEEPING:
+        if pattern.fullmatch(last) and (value is None or type(value) in kinds):
+            return True
+    if last == "track":  # CleanRL's switch for W&B.
+        return isinstance(value, bool) and any(map(_TRACKERS.search, config))
+    if key == "rank":
+        return "world_size" in config or "local_rank" in config
+    if not isinstance(value, str):
+        return False
+    if last.endswith("device"):
+        return bool(_DEVICE.fullmatch(value))
+    return (key, value) == ("resume", "auto") or _is_own_place(last, value, path)
+
+
+def _is_own_place(key: str, value: str, path: str | None) -> bool:
+    """Whether the setting is the run's own path, or a folder around it or a file in it."""
+    value, named_so = value.replace("\\", "/"), bool(_PLACE.fullmatch(key))
+    if path is None:  # An older run does not know its path.
+        return named_so and "/" in value
+    given, own = PurePosixPath(value), PurePosixPath(path.replace("\\", "/"))
+    if "/" in value:
+        return bool(given.name) and (own.is_relative_to(given) or given.is_relative_to(own))
+    # One word may be a choice that the run was named after, as in Run("runs/tanh").
+    return named_so and (given == own or (key in ("name", "id", "tag") and value == own.name))
+
+
+def describes_env(key: str) -> bool:
+    return key.partition(".")[0] in ("env", *ENV_SETTINGS) or bool(_ENV_ARGUMENT.search(key))
+
+
+def flattened(config: Config) -> dict[str, JSON]:
+    """Nested keys joined by dots, with the env under `env` and the algorithm under `algorithm`."""
+    flat = dict(_leaves(config, ""))
+    named: dict[str, JSON] = {}
+    for name, keys in (("algorithm", ALGORITHM_KEYS), ("env", ENV_KEYS)):
+        if key := next((key for key in keys if flat.get(key) not in (None, "")), None):
+            named[name] = as_text(flat.pop(key))
+    return named | {key: value for key, value in flat.items() if key not in named}
+
+
+def as_text(value: object) -> str:
+    """One spelling for each value, so that 1 and 1.0 are the same setting."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_text, value))}]"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    if value is None:
+        return "none"
+    return shown(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def shown(text: str) -> str:
+    """Users' text in a form that a terminal, a page and a figure can all hold."""
+    return printable(encodable(text))
+
+
+def _leaves(config: Config, prefix: str) -> Iterator[tuple[str, JSON]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield shown(f"{prefix}{key}"), value

@@ -72,6 +72,8 @@ NAME = re.compile(
 HINT = re.compile(r"pass|pwd|key|token|secret|cred|auth|bearer|cookie", re.I)
 QUOTED = re.compile(r"""b?(\\?['"])((?:(?!\1)(?:\\.|[^\\\n]))*)""")
 BRACKETED = re.compile(r"[\[({][^\])}\n]*")
+# After a colon, this may be prose, or part of a reference such as `secret:Maze(size=4)`.
+WORD = re.compile(r"[A-Za-z_.]+(-v\d+|\(.*)?")
 CELL = re.compile(r"((?:[^|\n]*[^|\s])?)")
 # It ends at a space, at the next pair, or at the punctuation that closes a repr.
 BARE = re.compile(
@@ -125,7 +127,13 @@ def _risk(name: str) -> Risk:
         if words.pop() == "id" and words[-2:] != ["access", "key"]:
             return Risk.NONE
     before, last = ["", "", *words][-2:]
-    if PASSWORDS.search(last) or (last in ("pass", "pwd") and before in LOGINS):
+    if words and words[0] in ("num", "n", "max", "min"):
+        return Risk.NONE
+    if (
+        PASSWORDS.search(last)
+        or last in ("secrets", "auth")
+        or (last in ("pass", "pwd") and before in LOGINS)
+    ):
         return Risk.ALWAYS
     if last in ("key", "token", "secret") and before in ISSUERS:
         return Risk.IF_RANDOM if (before, last) == ("master", "key") else Risk.ALWAYS
@@ -133,7 +141,7 @@ def _risk(name: str) -> Risk:
         return Risk.ALWAYS
     if last == "token":
         return Risk.IF_RANDOM if before in VOCABULARY else Risk.IF_TEXT
-    if last in ("secret", "secrets", "auth", "cookie", "pwd"):
+    if last in ("secret", "cookie", "pwd") or words == ["pass"]:
         return Risk.IF_TEXT
     return Risk.IF_RANDOM if last in ("key", "keys", "tokens", "pass") else Risk.NONE
 
@@ -143,8 +151,9 @@ def _is_secret(text: str, risk: Risk) -> bool:
         return False
     if risk is Risk.IF_RANDOM:
         return any(map(_looks_random, re.findall(r"[A-Za-z\d]{16,}|[a-f\d-]{36}", text)))
-    number_or_symbol = r"-?\d{1,7}(\.\d+)?|<[^<>]*>|\[\w*\]|.|\W+"
-    return risk is Risk.ALWAYS or not re.fullmatch(number_or_symbol, text)
+    if risk is Risk.ALWAYS:
+        return not re.fullmatch(r"\d{1,3}", text)
+    return not re.fullmatch(r"(?!\d{8})[\W\d]+|<[^<>]*>|\[\w*\]|.", text)  # Numbers and symbols.
 
 
 def _looks_random(text: str) -> bool:
@@ -156,7 +165,7 @@ def _masked(value: object, risk: Risk, found: set[str]) -> object:
     if isinstance(value, str):
         return _masked_string(value, risk, found)
     if isinstance(value, dict):
-        # A section named `auth` or `secret` may hold ordinary settings too.
+        # A section named `token` or `secret` may hold ordinary settings too.
         inherited = risk if risk is Risk.ALWAYS else min(risk, Risk.IF_RANDOM)
         names = [_masked_string(k, Risk.NONE, found) if isinstance(k, str) else k for k in value]
         items = (_masked(v, max(inherited, _risk(str(k))), found) for k, v in value.items())
@@ -208,7 +217,8 @@ def _in_urls(text: str) -> Iterator[Span]:
     for url in URL.finditer(text):
         start, rest = url.start() + 3, url[0][3:]
         authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
-        if "@" not in authority and re.match(r"[\w.-]*:(?!\d*(?:[/?#]|$))", rest):
+        has_host = re.search(r"@[^@.:]*[.:][^@]*$", authority)
+        if not has_host and re.match(r"[\w.-]*:(?!\d*(?:[/?#]|$))", rest):
             authority = rest  # What follows the colon is no port, but a password with a slash.
         login = authority.rpartition("@")[0]
         user, _, password = login.partition(":")
@@ -233,14 +243,16 @@ def _under_names(text: str, start: int, end: int, depth: int = 3) -> Iterator[Sp
             first, start = quoted.span(2)
         elif "|" in sign:
             first, start = _matched(CELL, text, start, end).span(1)
-        elif risk is Risk.ALWAYS and (bracketed := BRACKETED.match(text, start, end)):
-            yield from _quoted_parts(text, *bracketed.span())
+        elif risk > Risk.IF_RANDOM and (bracketed := BRACKETED.match(text, start, end)):
+            parts = _quoted_parts(text, *bracketed.span())
+            yield from (part for part in parts if _is_secret(text[slice(*part)], risk))
             start = bracketed.end()
             continue
         else:
             first, start = _matched(BARE, text, start, end).span(1)
-            if sign[0] == ":" and risk is Risk.IF_TEXT and text[first:start].strip(".").isalpha():
-                risk = Risk.IF_RANDOM  # It may be prose, or a reference such as `secret:Maze`.
+            prose = sign[0] == ":" and risk is Risk.IF_TEXT
+            if (prose or sign == ":") and WORD.fullmatch(text, first, start):
+                risk = Risk.IF_RANDOM
         if _is_secret(text[first:start], risk):
             yield first, start
         else:

@@ -32,9 +32,11 @@ from typing import NamedTuple
 from rollbook.errors import InputError
 from rollbook.masking import masked_text
 from rollbook.references import remembered
+from rollbook.text import printable
 
 Config = Mapping[str, object]
 CODE_KEYS = "algorithm", "env", "eval_env", "eval_envs", "network", "wrappers"
+ARGUMENT_KEYS = "env_kwargs", "env_literals"
 LOCAL_SINKS = "csv", "monitor", "tensorboard"
 # An env may import, open or fetch what such an argument names.
 POINTING_NAME = re.compile(
@@ -57,6 +59,8 @@ class Claim(NamedTuple):
 
 def remember(config: Config) -> None:
     """Record that the user named what is in this config themselves."""
+    if isinstance(run := config.get("run_dir"), str):
+        _record([_fact("run", run)])
     for claim in _claims(config):
         facts = [_fact(claim.text), *_checkpoint_facts(claim)]
         for source in _sources(claim.where):
@@ -67,28 +71,32 @@ def remember(config: Config) -> None:
 
 
 def check(
-    folder: str | os.PathLike[str] | None,
+    folder: str | os.PathLike[str],
     config: Config,
     *,
     trust_code: bool,
     named: Collection[str] = (),
+    writes: bool = False,
 ) -> None:
     """Raise unless the user has named, now or before, all that `config` would run.
 
     `config` holds the settings that are about to be used, with paths as they will be followed.
-    `folder` is the run or the checkpoint that they came from.
+    `folder` is the run or the checkpoint that they came from. `writes` says that it will be written
+    to, as by a resume, so that a link in it could lead to any of the user's files.
     """
-    given = set(map(remembered, named))
-    claims = [each for each in _claims(config) if each.text not in given]
-    if not (doubts := [each for each in dict.fromkeys(claims) if not _is_own(each)]):
+    path, given = Path(folder).expanduser().absolute(), set(map(remembered, named))
+    claims = dict.fromkeys(each for each in _claims(config) if each.text not in given)
+    doubts = [each.text for each in claims if not _is_own(each)]
+    if writes and not _is_recorded(_fact("run", str(path))):
+        doubts += _links_out(path)
+    if not doubts:
         return
-    path = Path(getattr(folder, "path", folder) or ".").expanduser().absolute()
     # Runs of format 1 are older than the record, so they enter it here.
     manifest = _format_1_manifest(path)
     if manifest and (trust_code or _was_written_here(path, manifest)):
-        remember(config)
+        remember({**config, "run_dir": str(path) if writes else None})
     elif not trust_code:
-        listed = "; ".join(ascii(masked_text(each.text))[1:-1] for each in doubts)
+        listed = "; ".join(printable(masked_text(each)) for each in doubts)
         raise InputError(
             f"{path} would run or use what you have not named yourself: {listed}. If you trust "
             "where it came from, pass --trust-code (in Python, trust_code=True)"
@@ -107,8 +115,7 @@ def _claims(config: Config) -> Iterator[Claim]:
                     yield from _argument_claims(str(name), ast.literal_eval(text))
         elif key in ("teacher", "init_from") and isinstance(value, str) and value[:1] != "<":
             path = Path(value).expanduser()
-            file = path / "checkpoints" / "latest.safetensors" if path.is_dir() else path
-            if file.exists():
+            for file in filter(_is_file, (path, path / "checkpoints" / "latest.safetensors")):
                 yield Claim(f"the weights in {value}", checkpoint=file)
         elif key == "sinks" and value:
             for sink in value if isinstance(value, list | tuple | dict) else [value]:
@@ -122,7 +129,7 @@ def _code_claims(value: object) -> Iterator[Claim]:
     """A colon makes a name import something, in a reference and in Gymnasium's `module:Env-v0`."""
     if isinstance(value, Mapping):
         yield from _claims({key: item for key, item in value.items() if key not in CODE_KEYS})
-        value = [item for key, item in value.items() if key not in ("env_kwargs", "env_literals")]
+        value = [item for key, item in value.items() if key not in ARGUMENT_KEYS]
     if isinstance(value, list | tuple):
         for item in value:
             yield from _code_claims(item)
@@ -147,6 +154,14 @@ def _argument_claims(name: str, value: object) -> Iterator[Claim]:
             yield Claim(f"the env argument {name}={text}", module and (module[1] or module[2]))
 
 
+def _links_out(run: Path) -> Iterator[str]:
+    for folder, inner, files in os.walk(run):
+        for link in (Path(folder, name) for name in sorted(inner + files)):
+            target = Path(os.path.realpath(link))
+            if link.is_symlink() and not target.is_relative_to(run.resolve()):
+                yield f"the link from {link.relative_to(run)} to {target}"
+
+
 def _is_own(claim: Claim) -> bool:
     if not (sources := _sources(claim.where)):
         return any(map(_is_recorded, (_fact(claim.text), *_checkpoint_facts(claim))))
@@ -162,7 +177,7 @@ def _is_own(claim: Claim) -> bool:
 
 
 def _checkpoint_facts(claim: Claim) -> Iterator[str]:
-    if claim.checkpoint and claim.checkpoint.is_file():
+    if claim.checkpoint:
         with suppress(OSError), claim.checkpoint.open("rb") as file:
             # Its header has the checksum of the rest.
             yield _fact("weights", hashlib.sha256(file.read(2**16)).hexdigest())

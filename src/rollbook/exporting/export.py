@@ -44,17 +44,18 @@ def export(
     checkpoint: str | None = None,
     action_mask: bool | None = None,
     network: Any = None,
+    trust_code: bool = False,
 ) -> Exported:
     """Write a policy, or a run's, as ONNX: raw observations in, and the best actions out.
 
     Nothing is written unless onnxruntime agrees with the policy. `out` is by default policy.onnx in
     the run. `action_mask` adds an input of legal actions, by default if the policy was trained with
-    masks that are not in its observations. `network` is as for `load_policy`.
+    masks that are not in its observations. `network` and `trust_code` are as for `load_policy`.
     """
     jax, _, _ = (require(name, "onnx") for name in ("jax", "onnx", "onnxruntime"))
     if isinstance(policy, str | os.PathLike):
         out = out or default_path(policy, checkpoint or "latest")
-        policy = load_policy(policy, checkpoint or "latest", network=network)
+        policy = load_policy(policy, checkpoint or "latest", network=network, trust_code=trust_code)
     elif checkpoint is not None or network is not None:
         raise InputError(
             "checkpoint= and network= cannot take effect: the policy is already loaded"

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,6 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from rollbook import trust
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError, NoRunError, unknown
 from rollbook.masking import is_masked, masked_text
@@ -21,7 +20,7 @@ from rollbook.networks.encoder import Encoder
 from rollbook.networks.normaliser import Moments
 from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams, encoder_from_json
 from rollbook.runs.folder import PathLike, RunFolder, replacing
-from rollbook.runs.moving import PLACE, config_as_moved
+from rollbook.runs.moving import PLACE, trusted_config
 from rollbook.trees import tree_map
 
 CHECKPOINT_FORMAT = 2
@@ -55,21 +54,27 @@ class Checkpoint(NamedTuple):
 
     def trusted_policy(self, own_network: Any = None, *, trust_code: bool = False) -> Policy:
         """The policy. A user's network that it names is imported only if the user trusts that."""
-        named = self.about["network"].get("custom")
-        if not named or own_network is not None:
-            return self.policy(own_network if named else None)
-        if not isinstance(named, str) or named.startswith("<") or is_masked(named):
+        if not self.about["network"].get("custom"):
+            return self.policy()
+        if own_network is not None:
+            return self.policy(own_network)
+        return self.policy(self.trusted({}, trust_code=trust_code)["network"])
+
+    def trusted(
+        self, config: Mapping[str, Any], *, trust_code: bool, own_network: Any = None
+    ) -> dict[str, Any]:
+        """These settings of its run, and its `network`, if the user trusts all that they name."""
+        named = None if own_network else self.about["network"].get("custom")
+        if named and (not isinstance(named, str) or named.startswith("<") or is_masked(named)):
             raise InputError(
-                f"the network {named} cannot be built again by name; in Python, pass it to "
-                "rollbook.load_policy as network="
+                f"the network {masked_text(str(named))} cannot be built again by name; pass it as "
+                "--network, or in Python as network="
             )
-        source = self.path
-        if folder := self.run_folder():
-            source = folder.path
-            config = {PLACE: folder.read_manifest()["config"].get(PLACE), "network": named}
-            named = config_as_moved(config, source, loading=True)["network"]
-        trust.check(source, {"network": named}, trust_code=trust_code)
-        return self.policy(named)
+        folder = self.run_folder()
+        place = folder and folder.read_manifest()["config"].get(PLACE)
+        config = {**config, PLACE: place, "network": named}
+        config = trusted_config(config, folder.path if folder else self.path, trust_code=trust_code)
+        return config | {"network": own_network or config["network"]}
 
     def run_folder(self) -> RunFolder | None:
         """The run that this file lies in."""
@@ -179,13 +184,21 @@ def _checksum(description: str, arrays: dict[str, Array]) -> str:
 
 
 def load_policy(
-    run: PathLike, checkpoint: str = "latest", *, deterministic: bool = True, network: Any = None
+    run: PathLike,
+    checkpoint: str = "latest",
+    *,
+    deterministic: bool = True,
+    network: Any = None,
+    trust_code: bool = False,
 ) -> Policy:
     """A run's "latest", "previous" or "best" policy. It runs on NumPy, and needs no JAX.
 
-    A policy with a user's own network needs that `network` again, and JAX.
+    A policy with a user's own network needs JAX. That network is imported only if the user trained
+    with it themselves, gives it as `network`, or passes `trust_code`.
     """
-    return load(run, checkpoint).policy(network).with_mode(deterministic=deterministic)
+    loaded = load(run, checkpoint)
+    policy = loaded.policy(network) if network else loaded.trusted_policy(trust_code=trust_code)
+    return policy.with_mode(deterministic=deterministic)
 
 
 def path_of(folder: RunFolder, name: str) -> Path:

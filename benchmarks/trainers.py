@@ -43,30 +43,29 @@ def is_recording(frame, packages):
 
 
 def share(train, packages=RECORDING):
-    from rollbook.runs.intake import Intake
-    from rollbook.runs.recorder import Recorder
+    from rollbook.runs.writer import WriteBuffer, Writer
 
     spent, marks, clocks = [0.0], [], []
-    flush, add_tracker = Recorder._try_flush, Intake.add_tracker
+    flush, add_tracker = Writer._flush_in_background, WriteBuffer.add_tracker
 
-    def timed_flush(recorder):
+    def timed_flush(writer):
         start = time.thread_time()
-        flush(recorder)
+        flush(writer)
         spent[0] += time.thread_time() - start
 
-    def noted_tracker(intake, *arguments):
-        clocks.append(intake.clock)
+    def noted_tracker(buffer, *arguments):
+        clocks.append(buffer.clock)
         # Only now, since a run holds back the handlers that it finds. SIGPROF would crash XLA.
         signal.signal(signal.SIGALRM, sample)
         signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
-        return add_tracker(intake, *arguments)
+        return add_tracker(buffer, *arguments)
 
     def sample(_, frame):
         if clocks and clocks[0].now:
             marks.append((time.perf_counter(), time.thread_time()))
             spent[0] += (marks[-1][1] - marks[-2:][0][1]) * is_recording(frame, packages)
 
-    Recorder._try_flush, Intake.add_tracker = timed_flush, noted_tracker
+    Writer._flush_in_background, WriteBuffer.add_tracker = timed_flush, noted_tracker
     os.chdir(tempfile.mkdtemp())
     train()
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -108,7 +107,7 @@ NO_EVALUATION = [(", eval_env=ENV", "")]
 SBX = [*NO_EVALUATION, ("stable_baselines3 import PPO", "sbx import PPO")]
 # One process does RLlib's sampling too, so that the sampler sees both sides of the callback.
 LOCAL = [("num_env_runners=2", "num_env_runners=0"), (r"\.evaluation\(.*", "")]
-# As in CleanRL's MuJoCo scripts, rewards are normalised outside a recorder, so each env is watched.
+# As in CleanRL's MuJoCo scripts, rewards are normalised outside a writer, so each env is watched.
 _RECORDED = "gym.wrappers.RecordEpisodeStatistics(gym.make(ENV))"
 WATCHED = [(r"lambda: gym.make\(ENV\)", f"lambda: gym.wrappers.NormalizeReward({_RECORDED})")]
 ROWS = [

@@ -1,5 +1,8 @@
+import atexit
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,8 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
 VENVS = Path(__file__).parent.parent / ".venvs"
 os.environ["XDG_CACHE_HOME"] = str(VENVS / "cache")  # For compiled programs.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="rollbook-state-")  # For trusted code.
+atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 # Slow files that do not depend on the pins. `make test` gives each to one environment with JAX.
 SHARES = {

@@ -16,7 +16,8 @@ from pathlib import Path
 from played import COLUMNS, assert_same_curves, assert_same_rows, play
 
 import rollbook as rb
-from rollbook.runs.folder import replacing
+from rollbook.runs import journal
+from rollbook.runs.folder import TABLES, replacing
 
 PHASES = ("opening", "playing", "closing")
 STRIDE, EVERY = 60, 20  # Vector steps per job, and between checkpoints.
@@ -27,6 +28,7 @@ def job(path, rank, ranks, start, stop, announce=lambda phase: None):
         return Path(f"{path}-checkpoints", f"{rank}-{step}.json")
 
     resume = json.loads(checkpoint(start).read_text()) if start else "restart"
+    journal.MAX_TAIL_COMMITS = 2  # So that kills also land while a tail joins its journal.
     announce("opening")
     run = rb.Run(path, resume=resume, rank=rank, world_size=ranks)
     announce("playing")
@@ -81,13 +83,16 @@ def last_checkpoint(path, ranks):
     return step
 
 
-def episodes_on_disk(path):
-    """Every episode row, live or not, by what no reopening changes."""
+def rows_on_disk(path):
+    """Every episode and logged value, live or not, by what no reopening changes."""
     data, rows = rb.read(path), Counter()
     assert data.books.balanced
     for table in ("episodes", "evaluations", "excluded"):
         for row in data.table(table).to_pylist():
             rows[row.get("rank"), row["attempt"], row["episode"], row["time"]] += 1
+    for table in ("scalars", "texts", "iterations", "superseded"):
+        for row in data.table(table).to_pylist():
+            rows[row.get("rank"), row["attempt"], row.get("table", table), row["time"]] += 1
     return rows
 
 
@@ -96,13 +101,13 @@ def main(folder, kills, ranks, seed):
     rb.Run(Path(folder, "warm-up")).close()
     began = attempt(path, ranks, 0, EVERY)
     spans = {a: began[b] - began[a] for a, b in zip(began, list(began)[1:], strict=False)}
-    rows = episodes_on_disk(path)
+    rows = rows_on_disk(path)
     while hits.total() < kills:
         start, phase = last_checkpoint(path, ranks), PHASES[hits.total() % 3]
         began = attempt(path, ranks, start, start + STRIDE, phase, rng.random() * spans[phase])
         spans[phase] *= 1.2 if list(began)[-1] == phase else 0.7  # To cover it as the run grows.
         hits.update({list(began)[-1]} - {"done"})
-        before, rows = rows, episodes_on_disk(path)
+        before, rows = rows, rows_on_disk(path)
         assert before.keys() <= rows.keys(), "a row was lost"
         assert set(rows.values()) == {1}, "a row was doubled"
         assert len(list(path.glob("journal/*.log"))) <= 3 * ranks
@@ -111,7 +116,7 @@ def main(folder, kills, ranks, seed):
     attempt(Path(folder, "whole"), ranks, 0, start + EVERY)
     assert_same_rows(path, Path(folder, "whole"))
     assert_same_curves(path, Path(folder, "whole"))
-    assert len([each for each in path.rglob("[!.]*.*") if each.is_file()]) == 7 + 2
+    assert len([each for each in path.rglob("[!.]*.*") if each.is_file()]) == len(TABLES) + 2
     print(f"{dict(hits)} kills; {start + EVERY} vector steps equal a run never stopped")
 
 

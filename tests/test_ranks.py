@@ -21,14 +21,15 @@ from running_examples import EXAMPLES
 from toys import eventually, needs
 
 import rollbook as rb
-from rollbook.runs import following, history
+from rollbook.runs import compact, feed
+from rollbook.runs.folder import TABLES
 
 RETURNS = "charts/episodic_return"
 
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(following, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(feed, "POLL_SECONDS", 0.02)
 
 
 def ranks(path="run", count=2, resume=None, **options):
@@ -69,7 +70,7 @@ def test_ranks_interleave_by_time_then_env_whether_live_crashed_or_closed():
     assert drawn[RETURNS] == [(0, 1), (2, 1), (4, 9), (6, 9)]
     assert (drawn["iteration/return_mean"], drawn["iteration/episodes"]) == ([(8, 5)], [(8, 4)])
     assert (drawn["loss"], drawn["rank-1/loss"]) == ([(8, 0)], [(8, 1)])
-    assert sum(map(bool, files("run").values())) == 7 + 2
+    assert sum(map(bool, files("run").values())) == len(TABLES) + 2
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -98,7 +99,7 @@ def test_uneven_ranks_give_the_rows_of_one_tracker_over_all_their_envs(seed):
 
 @pytest.mark.parametrize("ending", ["closed", "crashed", "half closed"])
 def test_resumed_ranks_equal_ones_never_stopped(ending, monkeypatch):
-    monkeypatch.setattr(history, "CHUNK_ROWS", 8)
+    monkeypatch.setattr(compact, "CHUNK_ROWS", 8)
 
     def attempt(path, resume, *stops):
         runs, states = ranks(path, resume=resume), []

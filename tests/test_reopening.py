@@ -22,7 +22,8 @@ from played import (
 from toys import Scripted, needs, vector
 
 import rollbook as rb
-from rollbook.runs import history, recorder, slots
+from rollbook.runs import compact, trackers, writer
+from rollbook.runs.folder import TABLES
 from rollbook.runs.journal import read_commits
 from rollbook.sinks.terminal import TerminalSink
 
@@ -56,12 +57,12 @@ def test_the_resume_case():
     assert excluded() == [("superseded", 299, 100)]
     assert curves("run")["charts/episodic_return"] == [(step, 100) for step in episodes.step]
     assert rb.read("run").books == rb.Books(400, finished=400)
-    assert sum(map(bool, files("run").values())) == 7 + 2
+    assert sum(map(bool, files("run").values())) == len(TABLES) + 2
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_run_resumed_in_any_way_equals_one_never_stopped(seed, monkeypatch):
-    monkeypatch.setattr(history, "CHUNK_ROWS", [4, 1000][seed // 2])
+    monkeypatch.setattr(compact, "CHUNK_ROWS", [4, 1000][seed // 2])
     rng, form = np.random.default_rng(seed), (3, ["same_step", "next_step"][seed % 2], COLUMNS)
     with rb.Run("whole", sinks=["csv"]) as run:
         play(run, run.tracker(*form), 0, 120)
@@ -112,7 +113,7 @@ def test_every_later_episode_is_kept_once_as_superseded():
     ]
 
 
-def test_later_evaluations_are_superseded_and_other_later_rows_go():
+def test_later_evaluations_and_logged_values_are_kept_as_superseded():
     with rb.Run("run") as run:
         tracker = run.tracker(2)
         play(run, tracker, 0, 20)
@@ -126,6 +127,16 @@ def test_later_evaluations_are_superseded_and_other_later_rows_go():
     assert data.scalars["loss"].values.tolist() == [6, 13]
     assert (len(data.table("iterations")), len(data.table("texts"))) == (2, 1)
     assert data.evaluations.summary().invalid == 1
+    for _ in range(2):  # They also last through further attempts.
+        kept = pd.read_parquet("run/superseded").groupby("table")
+        assert kept.get_group("scalars")[["step", "value"]].values.tolist() == [
+            [42, 20],
+            [56, 27],
+            [70, 34],
+        ]
+        assert kept.get_group("texts").text.tolist() == ["step 37"]
+        assert kept.get_group("iterations").iteration.tolist() == [2, 3, 4]
+        rb.Run("run", resume=state).close()
 
 
 @needs("pettingzoo")
@@ -145,6 +156,7 @@ def test_agents_go_with_their_episodes():
         episode(run.track(team([{"A": 2, "B": 20}])))
     assert rb.read("run").episodes.agents["B"].returns.tolist() == [10, 20]
     assert len(pd.read_parquet("run/agents")) == 4
+    assert pd.read_parquet("run/superseded").agent_return.tolist() == [1, 10]
 
 
 def test_open_episodes_are_cut_unless_continued_and_a_new_tracker_takes_the_old_place():
@@ -244,7 +256,7 @@ def test_the_state_is_exact_in_a_torch_checkpoint():
 
 @pytest.mark.parametrize("listed", [True, False])
 def test_resume_true_keeps_every_row_and_cuts_what_a_crash_left_open(listed, monkeypatch):
-    monkeypatch.setattr(slots, "MAX_LISTED_OPEN", 3 * listed)
+    monkeypatch.setattr(trackers, "MAX_LISTED_OPEN", 3 * listed)
     with rb.Run("live", resume=True) as run:
         run.tracker(3).step([1, 2, 3], [1, 0, 0], [0, 0, 0])
         run.flush()
@@ -318,7 +330,7 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_changes(ending):
         ("auto", "not 'auto'"),
         (older | {"trackers": []}, "damaged"),
         (older | {"position": None}, "damaged"),
-        (older | {"format": 2}, "format version 2"),
+        (older | {"format": 3}, "format version 3"),
     ]:
         with pytest.raises(rb.InputError, match=message):
             rb.Run(path, resume=state)
@@ -329,12 +341,12 @@ def test_a_state_that_does_not_fit_is_refused_and_nothing_changes(ending):
 
 
 def test_reopening_never_holds_many_rows_at_once(monkeypatch):
-    monkeypatch.setattr(history, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(compact, "CHUNK_ROWS", 50)
     for _ in range(2):
         with rb.Run("run", resume="restart") as run:
             play(run, run.tracker(20), 0, 150)
     with rb.Run("run", resume=True):
-        (journal,) = Path("run/journal").iterdir()
+        (journal,) = Path("run/journal").glob("*.log")
         sizes = [sum(map(len, each.chunk().tables.values())) for each in read_commits(journal)]
     assert max(sizes) < 4 * 50 < sum(sizes) / 5
 
@@ -342,22 +354,22 @@ def test_reopening_never_holds_many_rows_at_once(monkeypatch):
 def test_a_newer_format_is_not_reopened():
     rb.Run("run").close()
     manifest = Path("run/run.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
     before = files("run")
     for resume in (True, "restart"):
-        with pytest.raises(rb.InputError, match="format version 2"):
+        with pytest.raises(rb.InputError, match="format version 3"):
             rb.Run("run", resume=resume)
     assert files("run") == before
 
 
 def test_a_torn_journal_refuses_the_states_beyond_it_for_good(monkeypatch):
-    monkeypatch.setattr(recorder, "FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 3600)
     with rb.Run("live") as run:
         tracker, states = run.tracker(1), []
         for _ in range(2):
             steps(tracker, 3, length=2)
             states.append(run.state_dict())
-        (journal,) = Path(crashed_copy("live", "run")).glob("journal/*")
+        (journal,) = Path(crashed_copy("live", "run")).glob("journal/*.tail")
     journal.write_bytes(journal.read_bytes()[:-9])
     before = files("run")
     with pytest.raises(rb.InputError, match=r"step 6 is beyond .* damaged after step 3"):

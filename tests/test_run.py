@@ -13,10 +13,9 @@ import pytest
 from toys import Scripted, eventually, needs, zeros
 
 import rollbook as rb
-from rollbook.runs import fold, recorder
+from rollbook.runs import compact, writer
+from rollbook.runs.folder import TABLES
 from rollbook.runs.journal import JournalWriter
-
-TABLES = ("episodes", "evaluations", "excluded", "agents", "scalars", "iterations", "texts")
 
 
 def test_a_closed_run_is_plain_parquet_and_a_naive_mean_is_right():
@@ -40,7 +39,7 @@ def test_a_closed_run_is_plain_parquet_and_a_naive_mean_is_right():
     manifest = json.loads(Path("run/run.json").read_text())
     assert manifest["config"] == {"seed": 3, "rate": "inf", "path": "a"}
     assert (manifest["format"], manifest["seeds"], manifest["status"]) == (
-        1,
+        2,
         {"seed": 3},
         "finished",
     )
@@ -153,7 +152,7 @@ def test_bad_input_is_named():
 def test_a_newer_format_is_refused():
     rb.Run("run").close()
     manifest = Path("run/run.json")
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 99'))
+    manifest.write_text(manifest.read_text().replace('"format": 2', '"format": 99'))
     with pytest.raises(rb.InputError, match="format version 99"):
         rb.read("run")
 
@@ -203,9 +202,9 @@ for step in itertools.count():
 
 @pytest.mark.parametrize("flushes", [1, 7, 40])
 def test_a_killed_run_opens_with_every_flushed_row_once(flushes):
-    with subprocess.Popen([sys.executable, "-c", WRITER], stdout=subprocess.PIPE) as writer:
-        flushed = [int(writer.stdout.readline()) for _ in range(flushes)][-1]
-        os.kill(writer.pid, signal.SIGKILL)
+    with subprocess.Popen([sys.executable, "-c", WRITER], stdout=subprocess.PIPE) as job:
+        flushed = [int(job.stdout.readline()) for _ in range(flushes)][-1]
+        os.kill(job.pid, signal.SIGKILL)
     data = rb.read("run")
     rows = data.books.clock // 3
     assert (data.status, data.books.balanced) == ("crashed", True)
@@ -216,13 +215,14 @@ def test_a_killed_run_opens_with_every_flushed_row_once(flushes):
 @pytest.fixture
 def three_commits(monkeypatch):
     """A live run's journal, its bytes, and where each one-episode commit ends."""
-    monkeypatch.setattr(recorder, "FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 3600)
     with rb.Run("run") as run:
         tracker, ends = run.tracker(1), []
         for _ in range(3):
             tracker.step(1, True, False)
-            ends.append(run.flush()["offset"])
-        journal = next(Path("run/journal").iterdir())
+            run.flush()
+            (journal,) = Path("run/journal").glob("*.tail")
+            ends.append(journal.stat().st_size)
         whole = journal.read_bytes()
         yield journal, whole, ends
         journal.write_bytes(whole)
@@ -244,7 +244,7 @@ def test_a_crash_while_closing_neither_loses_nor_doubles_a_row(moment, monkeypat
     run = rb.Run("run")
     run.tracker(2).step([1, 2], [1, 1], [0, 0])
     owner, name = moment.split(".")
-    original = getattr(Path if owner == "Path" else getattr(fold, owner), name)
+    original = getattr(Path if owner == "Path" else getattr(compact, owner), name)
 
     def crash(self, *arguments, **keywords):
         if owner == "Path" and self.suffix != ".log":
@@ -252,7 +252,7 @@ def test_a_crash_while_closing_neither_loses_nor_doubles_a_row(moment, monkeypat
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path if owner == "Path" else getattr(fold, owner), name, crash)
+        patch.setattr(Path if owner == "Path" else getattr(compact, owner), name, crash)
         with pytest.raises(KeyboardInterrupt):
             run.close()
     assert rb.read("run").episodes.returns.tolist() == [1, 2]
@@ -274,8 +274,8 @@ def test_rows_survive_a_write_that_fails(monkeypatch):
 
 
 def test_a_quick_loop_waits_for_the_disk_rather_than_filling_memory(monkeypatch):
-    monkeypatch.setattr(recorder, "FLUSH_SECONDS", 3600)
-    monkeypatch.setattr(recorder, "MAX_WAITING_EPISODES", 1000)
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(writer, "MAX_WAITING_EPISODES", 1000)
     with rb.Run("run", tensorboard=False) as run:
         tracker, ends = run.tracker(4), np.ones(4, bool)
         for _ in range(5000):
@@ -308,19 +308,13 @@ def test_ctrl_c_while_a_block_is_settled_waits_for_the_books(monkeypatch):
             for step in range(10**6):
                 tracker.step(1, step % 5 == 4, False)
 
-    monkeypatch.setattr(recorder, "FLUSH_SECONDS", 3600)
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 3600)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         train()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     data = rb.read("run")
     assert (data.status, data.books) == ("interrupted", rb.Books(1024, finished=1020, cut=4))
-
-
-def test_a_script_that_dies_of_an_error_is_not_finished():
-    script = "import rollbook; run = rollbook.Run('run'); 1 / 0"
-    subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
-    assert rb.read("run").status == "failed"
 
 
 def test_values_that_arrow_cannot_hold_are_kept_as_text():

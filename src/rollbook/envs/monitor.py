@@ -82,12 +82,12 @@ class EpisodeMonitor:
 
     def cut_episodes(self) -> None:
         """Steps or resets have gone unseen, or are about to."""
-        self._finish_undecided()
+        self.finish_undecided()
         self.started, self._last = False, None
         self.tracker.reset()
 
     def close(self) -> None:
-        self._finish_undecided()
+        self.finish_undecided()
         self._hooks.close()
         self.adapter.close()
 
@@ -95,7 +95,7 @@ class EpisodeMonitor:
         if restart.finished is not None and restart.late_scores is not None:
             self.tracker.finish(restart.finished, restart.late_scores)
 
-    def _finish_undecided(self) -> None:
+    def finish_undecided(self) -> None:
         if (over := self.adapter.surely_over()) is not None and over.any():
             self.tracker.finish(over, np.zeros(len(over)))
 

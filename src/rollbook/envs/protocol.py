@@ -51,6 +51,7 @@ class Envs(ABC):
     # Whether a timeout has come with no final observation, so that the one before stood in.
     approximate_timeouts = False
     on_device = False  # A simulator: looking at a step's flags would wait for its device.
+    takes_seeds = True  # Whether each env's first episode depends on the seed that it is given.
     originals: Sequence[Any] = ()  # The live env objects that stepping changes.
 
     def seeded_once(self) -> "Envs":

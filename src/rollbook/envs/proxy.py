@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from rollbook.envs.columns import Form, Inherited, for_any_form
 from rollbook.envs.hooks import RESETS, STEPS, Hooks, can_hook
@@ -68,10 +68,19 @@ class Proxy:
 class _Calls:
     """Tells the calls that go through a proxy from those that reach the env past it."""
 
-    __slots__ = ("closed", "counted", "expected", "missed", "missed_steps", "own_step")
+    __slots__ = (
+        "closed",
+        "counted",
+        "expected",
+        "handed_over",
+        "missed",
+        "missed_steps",
+        "own_step",
+    )
 
     def __init__(self, env: Any, hooks: Hooks):
         self.expected = self.missed = self.missed_steps = self.counted = self.closed = False
+        self.handed_over = False
         if can_hook(env):
             hooks.add_to_all(env, STEPS, self._step)
             hooks.add_to_all(env, RESETS, self._reset)
@@ -99,22 +108,41 @@ class Tracked(Proxy):
     """A proxy whose steps a tracker counts."""
 
     __slots__ = (
+        "__weakref__",
         "_calls",
         "_columns",
         "_form",
         "_hooks",
         "_last_normalisers",
         "_normaliser_count",
+        "_on_device",
+        "_on_done",
         "_tracker",
     )
 
     def __init__(self, env: Any, tracker: Tracker, columns: Mapping[str, Column], hooks: Hooks):
+        self._on_done: Callable[[Tracked, bool], None] | None = None
         super().__init__(env)
         self._tracker, self._columns, self._hooks = tracker, columns, hooks
         self._calls = _Calls(env, hooks)
         self._form: Form = "single"
+        self._on_device = False
         self._normaliser_count = len(normalisers_in(env))
         self._last_normalisers: list[Normaliser] = []
+
+    def close(self, *args: object, **options: object) -> object:
+        if self._on_done:
+            self._on_done(self, False)
+        return self._inner.close(*args, **options)
+
+    def __exit__(self, *error: object) -> Any:
+        if self._on_done:
+            self._on_done(self, False)
+        return super().__exit__(*error)
+
+    def __del__(self) -> None:
+        if self._on_done:
+            self._on_done(self, True)
 
     def _normalisers(self) -> list[Normaliser]:
         """Those in workers are gone once the env is closed."""
@@ -130,15 +158,19 @@ class Tracked(Proxy):
         self._tracker.reset()
         self._calls.missed = False
 
+    def _finish_undecided(self) -> None:
+        """End the episodes that are over, though no step or reset has shown it yet."""
+
     def _stop(self) -> None:
         self._hooks.close()
+        self._on_done = None
         self._calls.closed, self._calls.missed = True, False
 
     def _warn_unseen(self) -> None:
         warnings.warn("steps taken now do not reach the run: the run is closed", stacklevel=1)
 
 
-def is_tracked(env: Any) -> bool:
+def is_tracked(env: object) -> TypeGuard[Tracked]:
     return issubclass(type(env), Tracked)  # `isinstance` would also ask the env inside.
 
 
@@ -156,6 +188,42 @@ def hooks_of(proxy: Tracked) -> Hooks:
 
 def stop_tracking(proxy: Tracked) -> None:
     proxy._stop()
+
+
+def when_done(proxy: Tracked, listener: Callable[[Tracked, bool], None]) -> None:
+    """It is called when the env is closed, and with True when nothing refers to the proxy."""
+    proxy._on_done = listener
+
+
+def end_episodes(proxy: Tracked, *, for_good: bool) -> Tracker:
+    """As at the end of the run. Unless it is `for_good`, the env may be reset and go on."""
+    tracker = proxy._tracker
+    if for_good:
+        proxy._stop()
+    elif not proxy._calls.missed:
+        proxy._finish_undecided()
+    if not tracker.is_retired:
+        tracker.close()
+        if not for_good:
+            proxy._cut_episodes()
+    return tracker
+
+
+def tracker_of(proxy: Tracked) -> Tracker:
+    return proxy._tracker
+
+
+def normalises(proxy: Tracked) -> bool:
+    return bool(proxy._normaliser_count)
+
+
+def is_simulator(proxy: Tracked) -> bool:
+    return proxy._on_device
+
+
+def was_used(proxy: Tracked) -> bool:
+    """Whether steps have gone through the proxy, and nobody else feeds its tracker."""
+    return proxy._calls.counted and not proxy._calls.handed_over
 
 
 def was_bypassed(proxy: Tracked) -> bool:

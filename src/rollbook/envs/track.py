@@ -28,9 +28,7 @@ MakeTracker = Callable[[int, str, ColumnSpecs | None, Callable[[], Reward]], Tra
 _NO, _YES = np.array([False]), np.array([True])
 
 
-def tracked(
-    env: Any, make_tracker: MakeTracker, columns: Mapping[str, Column], autoreset: object
-) -> Tracked:
+def check_trackable(env: object) -> None:
     if isinstance(env, type) or not (hasattr(env, "step") and callable(env.step)):
         raise InputError(f"track() takes an env, not {env!r}")
     if compiled_adapter(env):
@@ -38,6 +36,11 @@ def tracked(
             f"{type(env).__name__} runs inside compiled code, where it cannot be watched; "
             "give its rewards and flags to run.record()"
         )
+
+
+def tracked(
+    env: Any, make_tracker: MakeTracker, columns: Mapping[str, Column], autoreset: object
+) -> Tracked:
     named = keyed_by_name(columns)
     if adapter := vector_adapter(env, autoreset):
         adapter.marks_idle |= bool(columns)  # A reset-only row has the info of the reset.
@@ -166,6 +169,7 @@ class TrackedVector(Tracked):
         monitor.watch_single_resets(lambda: calls.expected)
         self._actions: Any = None
         self._mask: Any = None
+        self._on_device = monitor.adapter.on_device
         self._form = "list" if is_instance(self._inner, "stable_baselines3", "VecEnv") else "dict"
 
     def reset(self, *args: Any, **options: Any) -> Any:
@@ -208,7 +212,7 @@ class TrackedVector(Tracked):
         if self._normaliser_count:
             with suppress(Exception):  # Workers that have failed must still be closed.
                 self._last_normalisers = self._normalisers()  # An evaluation may follow.
-        return self._inner.close(*args, **options)
+        return super().close(*args, **options)
 
     def _reset(self, reset: Callable[..., Any], args: Any, options: Any) -> Any:
         if self._calls.missed:
@@ -240,6 +244,9 @@ class TrackedVector(Tracked):
         calls.counted = True
         self._monitor.note_step(result, self._actions)
         return result
+
+    def _finish_undecided(self) -> None:
+        self._monitor.finish_undecided()
 
     def _cut_episodes(self) -> None:
         self._monitor.cut_episodes()
@@ -277,4 +284,5 @@ class TrackedPool(TrackedVector):
 def monitor_of(proxy: TrackedVector) -> EpisodeMonitor:
     """For a caller that sees the steps which a trainer takes on the env itself."""
     proxy._hooks.close()
+    proxy._calls.handed_over = True
     return proxy._monitor

@@ -1,6 +1,7 @@
 """The rows that a tracker has been given and has not yet settled."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -42,6 +43,10 @@ class Lane:
         self._transfer()
         return self.host[:rows]
 
+    @property
+    def holds_gpu_rows(self) -> bool:
+        return bool(self._device and self._device.rows and self._device.is_torch_gpu)
+
     def _transfer(self) -> None:
         if self._device is not None and self._device.rows:
             self.put(*self._device.transfer())
@@ -54,7 +59,7 @@ class Block:
         self.max_steps = max(1, min(MAX_ROWS, MAX_CELLS // num_envs))  # For rows given singly.
         # Settling has a fixed cost, which narrow [time, env] arrays would pay every few calls.
         self.capacity = max(self.max_steps, MIN_BLOCK_CELLS // num_envs)
-        self.rows = 0
+        self.rows, self.limit = 0, self.max_steps
         self._shape = shape = (self.capacity, num_envs)
         self.rewards = Lane(shape, np.float64)
         self.terminated = Lane(shape, bool)
@@ -70,6 +75,11 @@ class Block:
         # These two exist only once a row has needed them.
         self.positions: Array | None = None  # Each cell's place in its row's batch, or ABSENT.
         self._marks: dict[Mark, Lane] = {}
+
+    @property
+    def holds_gpu_rows(self) -> bool:
+        lanes = self.rewards, self.terminated, self.truncated, *self._marks.values()
+        return any(lane.holds_gpu_rows for lane in chain(lanes, *self.columns.values()))
 
     def put_plain(self, rewards: Array, terminated: Array, truncated: Array) -> None:
         """Write the next row, and let rows of its type take the quicker way from now on."""
@@ -129,4 +139,4 @@ class Block:
         self._spans.clear()
         self.raw.clear()
         self._marks.clear()
-        self.rows, self.positions = 0, None
+        self.rows, self.limit, self.positions = 0, self.max_steps, None

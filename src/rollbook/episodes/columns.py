@@ -128,7 +128,7 @@ def parse_columns(specs: ColumnSpecs | None) -> dict[str, Column]:
             spec = Column(*spec)
         if not isinstance(spec, Column):
             raise ValueError(f"column {name!r} needs a source and a reducer: Column(source, 'sum')")
-        columns[name] = spec
+        columns[encodable(name)] = spec
     return columns
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from rollbook.episodes.table import Array
 
+HOST_DEVICES = ("cpu",)
+
 
 def is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, getattr(sys.modules["torch"], "Tensor", ()))
@@ -43,6 +45,7 @@ class DeviceRows:
     def __init__(self, like: Any, capacity: int):
         self.kind = (like.dtype, like.device)
         self.rows: list[int] = []
+        self.is_torch_gpu = is_torch(like) and like.device.type not in HOST_DEVICES
         if is_torch(like):
             # A tensor made in inference mode could not be written outside it.
             with sys.modules["torch"].inference_mode(False):

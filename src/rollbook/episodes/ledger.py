@@ -7,9 +7,9 @@ import numpy as np
 
 from rollbook.episodes.block import ABSENT, Block
 from rollbook.episodes.columns import Accumulator, Column
+from rollbook.episodes.loop_limit import CERTAIN, LIKELY, LoopLimit
 from rollbook.episodes.plain import plain, restored
 from rollbook.episodes.segments import Segments
-from rollbook.episodes.step_cap import CERTAIN, LIKELY, StepCap
 from rollbook.episodes.table import NEVER, Array, Rows, join_rows, no_rows, take_rows
 
 ENDS = np.array(["truncated", "terminated"], object)
@@ -20,29 +20,28 @@ PER_ENV = ("ids", "lengths", "partial", "_returns", "_last_ticks", "_awaits_rese
 class Ledger:
     """Each env's open episode, and the ended ones that nobody has taken yet."""
 
-    def __init__(
-        self, num_envs: int, next_step: bool, columns: Mapping[str, Column], first_episode: int
-    ):
+    def __init__(self, num_envs: int, next_step: bool, columns: Mapping[str, Column]):
         self._next_step = next_step
         self._returns = np.zeros(num_envs)
         self._envs = np.arange(num_envs, dtype=np.int64)
         self._last_ticks = np.zeros(num_envs, np.int64)
         self._awaits_reset = np.zeros(num_envs, bool)
-        self.next_id = first_episode + num_envs
+        self.next_id = num_envs
         self._unproven: Array | None = np.ones(num_envs, bool)  # No whole episode so far.
         self._finished: list[Rows] = []
         self._excluded: list[Rows] = []
-        self.ids = first_episode + self._envs
+        self.ids = self._envs.copy()
         self.lengths = np.zeros(num_envs, np.int64)
         self.partial = np.zeros(num_envs, bool)
         self.accumulators = {name: Accumulator(c.reduce, num_envs) for name, c in columns.items()}
         self.totals = dict.fromkeys(("finished", "cut", "partial", "invalid", "reset_only"), 0)
         self.early_until = int(NEVER)
-        self.step_cap = StepCap()
-        self.waiting = 0
+        self.loop_limit = LoopLimit()
+        self.waiting = self.rows_settled = 0
 
     def settle(self, block: Block, origin: float) -> None:
         size = block.rows
+        self.rows_settled += size
         rewards, terminated = block.rewards.take(size), block.terminated.take(size)
         done = terminated | block.truncated.take(size)
         first_ticks, times = block.stamps()
@@ -87,7 +86,7 @@ class Ledger:
             partial = segments.hand_over(self.partial, partial)
         self._note_first_episodes(envs, first_ticks[rows], partial)
         self._file(ended, partial)
-        self._file_as_cut(self.step_cap.passed(int(lengths.max(initial=self.lengths.max()))))
+        self._file_as_cut(self.loop_limit.passed(int(lengths.max(initial=self.lengths.max()))))
 
     def cut(self, mask: Array, time: float) -> None:
         """The masked envs start afresh. Whatever they had open does not score."""
@@ -103,24 +102,24 @@ class Ledger:
         partial, self.partial[envs] = self.partial[envs], False
         self._file_late(self._close(envs, time), "terminated", partial)
 
-    def hold_at_step_cap(self, mask: Array, time: float, tick: int) -> None:
+    def hold_at_loop_limit(self, mask: Array, time: float, tick: int) -> None:
         """Before `cut`, for a reset by the user's loop, which may have a time limit of its own."""
-        if len(envs := self._at_step_cap(mask)):
-            self.step_cap.hold(self._close(envs, time), tick)
-            if self.step_cap.confirm(CERTAIN):
-                self._truncate(self.step_cap.release())
+        if len(envs := self._at_loop_limit(mask)):
+            self.loop_limit.hold(self._close(envs, time), tick)
+            if self.loop_limit.confirm(CERTAIN):
+                self._truncate(self.loop_limit.release())
 
-    def decide_step_cap(self, time: float, *, finally_: bool) -> None:
+    def decide_loop_limit(self, time: float, *, finally_: bool) -> None:
         """If the loop has a limit, end the episodes that have reached it, reset or not."""
-        if self.step_cap.confirm(LIKELY):
-            envs = self._at_step_cap(np.ones(len(self.lengths), bool))
-            self._truncate([*self.step_cap.release(), self._close(envs, time)])
+        if self.loop_limit.confirm(LIKELY):
+            envs = self._at_loop_limit(np.ones(len(self.lengths), bool))
+            self._truncate([*self.loop_limit.release(), self._close(envs, time)])
             self.partial[envs] = True  # Unless the reset follows.
         elif finally_:
-            self._file_as_cut(self.step_cap.release())
+            self._file_as_cut(self.loop_limit.release())
 
-    def _at_step_cap(self, mask: Array) -> Array:
-        at_cap = self.lengths == max(1, self.step_cap.length)
+    def _at_loop_limit(self, mask: Array) -> Array:
+        at_cap = self.lengths == max(1, self.loop_limit.length)
         return np.flatnonzero(mask & at_cap & ~self.partial)
 
     def _truncate(self, parts: list[Rows]) -> None:
@@ -152,15 +151,15 @@ class Ledger:
 
     @property
     def open_episodes(self) -> int:
-        return int(np.count_nonzero(self.lengths)) + self.step_cap.held_episodes
+        return int(np.count_nonzero(self.lengths)) + self.loop_limit.held_episodes
 
     @property
     def open_steps(self) -> int:
-        return int(self.lengths.sum()) + self.step_cap.held_episodes * self.step_cap.length
+        return int(self.lengths.sum()) + self.loop_limit.held_episodes * self.loop_limit.length
 
     def open_rows(self) -> Rows:
         rows = self._open_rows(self.lengths.nonzero()[0])
-        parts = [*self.step_cap.held, rows]
+        parts = [*self.loop_limit.held, rows]
         return {name: np.concatenate([part[name] for part in parts]) for name in rows}
 
     def _open_rows(self, envs: Array) -> Rows:
@@ -172,7 +171,8 @@ class Ledger:
             "length": self.lengths[envs],
         }
 
-    def inherit_early_mark(self, early_until: int) -> None:
+    def begin_at(self, first_episode: int, early_until: int) -> None:
+        self.ids, self.next_id = first_episode + self._envs, first_episode + len(self._envs)
         if early_until != NEVER:
             self.early_until, self._unproven = early_until, None
 
@@ -183,7 +183,7 @@ class Ledger:
             "unproven": None if self._unproven is None else plain(self._unproven),
             "early_until": self.early_until,
             "totals": dict(self.totals),
-            "step_cap": self.step_cap.state_dict(),
+            "loop_limit": self.loop_limit.state_dict(),
             "columns": {name: each.state_dict() for name, each in self.accumulators.items()},
         }
 
@@ -194,8 +194,8 @@ class Ledger:
         unproven = state["unproven"]
         self._unproven = None if unproven is None else restored(unproven, self.partial)
         self.totals = {name: int(state["totals"][name]) for name in self.totals}
-        if "step_cap" in state:  # States of version 0.3.0 have none.
-            self.step_cap.load_state_dict(state["step_cap"])
+        if "loop_limit" in state:  # States of format 1 have none.
+            self.loop_limit.load_state_dict(state["loop_limit"])
         for name, each in self.accumulators.items():
             each.load_state_dict(state["columns"][name])
 

@@ -28,6 +28,7 @@ CORE_COLUMNS: dict[str, type] = {
     "time": np.float64,
 }
 RESERVED_NAMES = {*CORE_COLUMNS, "iteration", "attempt", "reason", "evaluation", "mode", AGENTS}
+RESERVED_NAMES |= {"eval_name", "eval_env", "eval_policy", "eval_seed"}
 NEVER = np.iinfo(np.int64).max
 
 
@@ -47,6 +48,7 @@ class Context:
     shaped: bool = False
     counts_episodes: bool = False  # `step` is a row number, for want of env steps.
     unseen: Mapping[str, Unseen] = field(default_factory=dict)
+    played_in: object = None  # The identity of an evaluation's env, for a run to record.
 
 
 def no_rows() -> Rows:
@@ -242,8 +244,11 @@ class Episodes:
 
         return Episodes(matching(self), self._excluded and matching(self.excluded), self.context)
 
-    def group_by(self, column: str) -> dict[Any, Episodes]:
-        """One table per value of a column, in order of first appearance."""
+    def group_by(self, column: str, *, with_excluded: bool = False) -> dict[Any, Episodes]:
+        """One table per value of a column, in order of first appearance.
+
+        `with_excluded` adds the values that only excluded episodes have, whose tables are empty.
+        """
         groups = _indices_by_value(self[column])
         left_out = _indices_by_value(self.excluded[column])
         none, excluded = np.empty(0, np.intp), self.excluded.rows
@@ -253,7 +258,7 @@ class Episodes:
                 take_rows(excluded, left_out.get(value, none)),
                 self.context,
             )
-            for value in groups | left_out
+            for value in (groups | left_out if with_excluded else groups)
         }
 
     def summary(self, column: str = "episode_return") -> Summary:

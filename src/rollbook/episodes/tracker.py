@@ -1,6 +1,8 @@
 """The one owner of episode counts for a batch of envs."""
 
+import copy
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from time import monotonic
 from typing import Any
 
@@ -14,7 +16,7 @@ from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs, StepView, parse_columns
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.ledger import Ledger
-from rollbook.episodes.table import NEVER, Array, Context, Episodes, Rows, Unseen
+from rollbook.episodes.table import Array, Context, Episodes, Rows, Unseen
 
 AUTORESET_MODES = ("same_step", "next_step", "disabled")
 MAX_ENVS = 1 << 24
@@ -42,10 +44,9 @@ class Tracker:
         columns: ColumnSpecs | None = None,
         *,
         clock: Clock | None = None,
-        first_episode: int = 0,
-        early_until: int = NEVER,
         on_settled: Callable[[int], None] | None = None,
         before_late_rows: Callable[[], None] = lambda: None,
+        on_used_again: Callable[["Tracker"], None] = lambda _: None,
     ):
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ENVS:
             raise ValueError(
@@ -61,10 +62,33 @@ class Tracker:
         self.clock = clock or Clock()
         self._shape = (self.num_envs,)
         self._block = Block(self.num_envs, self.columns)
-        next_step = self.autoreset == "next_step"
-        self._ledger = Ledger(self.num_envs, next_step, self.columns, first_episode)
-        self._ledger.inherit_early_mark(early_until)
+        self._ledger = self._new_ledger()
         self._on_settled, self._before_late_rows = on_settled, before_late_rows
+        self._on_used_again = on_used_again
+
+    def begin_at(self, first_episode: int, early_until: int) -> None:
+        """Before any step: go on from the ids and the early stretch of another tracker."""
+        self._ledger.begin_at(first_episode, early_until)
+
+    def retire(self) -> "Tracker":
+        """Hand everything so far to a copy, and hold no buffer until the next use."""
+        with self.clock.lock:
+            self._settle()
+            successor = copy.copy(self)
+            successor._on_used_again = lambda _: None
+            self._ledger = self._new_ledger()
+            del self._block
+            return successor
+
+    @cached_property
+    def _block(self) -> Block:
+        """Only a retired tracker comes here, which keeps a check out of every step."""
+        self._block = block = Block(self.num_envs, self.columns)
+        self._on_used_again(self)
+        return block
+
+    def _new_ledger(self) -> Ledger:
+        return Ledger(self.num_envs, self.autoreset == "next_step", self.columns)
 
     def step(
         self,
@@ -106,7 +130,7 @@ class Tracker:
             clock.now += delivered
             block.times.append(monotonic())
             block.rows = rows = row + 1
-            if rows < block.max_steps:
+            if rows < block.limit:
                 return
             self._settle()
         finally:
@@ -160,9 +184,9 @@ class Tracker:
         with self.clock.lock:
             self._settle()
             if by_loop:
-                if self._ledger.step_cap.resets:
+                if self._ledger.loop_limit.resets:
                     self._before_late_rows()
-                self._ledger.hold_at_step_cap(mask, self.clock.elapsed(), self.clock.now)
+                self._ledger.hold_at_loop_limit(mask, self.clock.elapsed(), self.clock.now)
             self._ledger.cut(mask, self.clock.elapsed())
 
     def finish(self, mask: Array, rewards: Array) -> None:
@@ -175,20 +199,20 @@ class Tracker:
     def end_iteration(self) -> None:
         """Count the episodes that have reached the loop's own time limit, if it has one."""
         with self.clock.lock:
-            if self._ledger.step_cap.resets:
-                self._decide_step_cap(finally_=False)
+            if self._ledger.loop_limit.resets:
+                self._decide_loop_limit(finally_=False)
 
     def close(self) -> None:
         """No more steps follow. Open episodes are cut, unless they have reached such a limit."""
         with self.clock.lock:
-            self._decide_step_cap(finally_=True)
+            self._decide_loop_limit(finally_=True)
             self.reset()
 
-    def _decide_step_cap(self, *, finally_: bool) -> None:
+    def _decide_loop_limit(self, *, finally_: bool) -> None:
         self._settle()
-        if self._ledger.step_cap.resets:
+        if self._ledger.loop_limit.resets:
             self._before_late_rows()
-            self._ledger.decide_step_cap(self.clock.elapsed(), finally_=finally_)
+            self._ledger.decide_loop_limit(self.clock.elapsed(), finally_=finally_)
 
     def mark_partial(self, mask: Any = None) -> None:
         """Note that the masked envs' current episodes began unseen, so that they do not score."""
@@ -204,6 +228,29 @@ class Tracker:
             open_counts = {self.clock.id: (self.clock.now, self.open_episodes)}
             context = Context(open_counts, self._ledger.early_until)
             return Episodes(*self._ledger.take(), context).without_values(self.unseen_columns())
+
+    @property
+    def steps(self) -> int:
+        """The vector steps so far."""
+        with self.clock.lock:
+            return self._ledger.rows_settled + (0 if self.is_retired else self._block.rows)
+
+    @property
+    def is_retired(self) -> bool:
+        return "_block" not in vars(self)
+
+    @property
+    def has_ended_episodes(self) -> bool:
+        """Whether a drain would give any."""
+        with self.clock.lock:
+            self._settle()
+            return bool(self._ledger.waiting)
+
+    def settle_in_its_loop(self) -> bool:
+        """Whether rows lie on a GPU. If so, the next step settles them and tells the listener."""
+        if found := self._block.holds_gpu_rows:
+            self._block.limit = 0
+        return found
 
     @property
     def open_episodes(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollbook.envs.adapters.pettingzoo import Team
+from rollbook.envs.identity import identify
 from rollbook.envs.make import open_envs
 from rollbook.envs.normalisers import Statistics
 from rollbook.envs.protocol import Envs, first_seed
@@ -53,14 +54,17 @@ def evaluate(
     usual = min(episodes, DEFAULT_NUM_ENVS)
     with preserved_global_rngs(), closing(open_envs(env_config, num_envs, usual)) as envs:
         if isinstance(envs, Team):
+            identity = identify(envs)
             with preserved_global_rngs(seed):
                 played = play_team(
                     policy, envs.env, episodes, seed, env_config.columns, step_cap, deterministic
                 )
+            played = _with_seeds(played, seed).with_context(played_in=identity)
         else:
             actor = as_actor(policy, deterministic, on_device=envs.on_device)
+            evaluator = Evaluator(envs, env_config.columns, step_cap)
             with as_trained(actor, envs, statistics) as actor:
-                played = Evaluator(envs, env_config.columns, step_cap)(actor, episodes, seed)
+                played = evaluator(actor, episodes, seed)
     if warn_unseen:
         warn_of_unseen(played.context.unseen)
     return played
@@ -70,7 +74,7 @@ class Evaluator:
     """Keeps its envs and compiled programs from one evaluation to the next."""
 
     def __init__(self, envs: Envs, columns: Any, step_cap: int = STEP_CAP):
-        self.envs = envs
+        self.envs, self.identity = envs, identify(envs)
         self._columns = keyed_by_name(columns)
         self._step_cap = step_cap
         self._player: Player | None = None
@@ -100,7 +104,9 @@ class Evaluator:
                 rounds.append(in_start_order(tracker.drain(), first))
                 if not ended:
                     break
-        return Episodes.concat(rounds).with_context(shaped=self.envs.reward == "shaped")
+        played = Episodes.concat(rounds)
+        played = _with_seeds(played, seed) if self.envs.takes_seeds else played
+        return played.with_context(shaped=self.envs.reward == "shaped", played_in=self.identity)
 
     def _finish(self, collector: Collector, actor: Actor, wanted: Array, cap: int) -> bool:
         """Whether all the wanted episodes ended within `cap` steps."""
@@ -122,6 +128,10 @@ class Evaluator:
         going = collector.tracker.open_lengths > 0
         ahead = np.arange(len(going)) == going.argmax()
         return end_within(ahead, cap - PATIENCE) and end_within(going & ~ahead, cap - PATIENCE)
+
+
+def _with_seeds(played: Episodes, seed: int) -> Episodes:
+    return played.with_columns(eval_seed=lambda rows: first_seed(seed) + rows["episode"])
 
 
 def in_start_order(played: Episodes, first: int) -> Episodes:

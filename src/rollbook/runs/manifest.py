@@ -1,4 +1,4 @@
-"""What `run.json` says about a run, its attempts and its writers."""
+"""What `run.json` says about a run, its attempts and its writers, in every format version."""
 
 import argparse
 import dataclasses
@@ -7,15 +7,21 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from rollbook.errors import InputError
-from rollbook.runs.folder import FORMAT_VERSION, TABLES, RunFolder
+from rollbook.masking import masked
 
+Manifest = dict[str, Any]  # JSON. docs/format.md lists its keys.
+
+FORMAT_VERSION = 2
+FORMAT_1_TABLES = "episodes", "evaluations", "excluded", "agents", "scalars", "iterations", "texts"
+ENV_STEPS = "env steps"
+STATUSES = "finished", "interrupted", "crashed", "failed"  # Of a closed run, from best to worst.
 SILENT_SECONDS = 60
 
 # Module name: distribution name. Only the ones that the program has imported are recorded.
@@ -34,68 +40,80 @@ PACKAGES = {
 }
 
 
-def new_manifest(run_id: str, config: Any) -> dict[str, Any]:
-    if isinstance(config, argparse.Namespace):
-        config = vars(config)
-    config = jsonable({} if config is None else config)
-    if not isinstance(config, dict):
-        raise InputError(f"config must be a mapping or a dataclass, not {config!r}")
+def new_manifest(run_id: str, config: object, code: Manifest | None = None) -> Manifest:
+    """`code` is what `describe_code` gave, if the code is known."""
+    # Together, so that a secret which is named in one is masked in the other.
+    given: Manifest = masked({"config": plain_config(config), "command": sys.argv})
+    opening = {"started": time.time(), **given, "versions": package_versions()}
     return {
         "format": FORMAT_VERSION,
         "id": run_id,
         "status": "running",
-        "started": time.time(),
-        "config": config,
-        "seeds": {key: value for key, value in config.items() if "seed" in key.lower()},
-        "command": sys.argv,
-        "versions": package_versions(),
+        "axis": ENV_STEPS,
+        **opening,
+        "seeds": seeds_in(given["config"]),
         "writer": {"host": platform.node(), "pid": os.getpid()},
         "attempt": 0,
+        # `positions` gets the position that each rank went on from.
+        "attempts": [{**opening, "code": code, "positions": {}}],
         "folded_attempt": None,
     }
 
 
-def seats(manifest: dict[str, Any]) -> dict[int, dict[str, Any]]:
+def plain_config(config: object) -> Manifest:
+    from rollbook.runs.identity import stored_value
+
+    if isinstance(config, argparse.Namespace):
+        config = vars(config)
+    is_dataclass = dataclasses.is_dataclass(config) and not isinstance(config, type)
+    if not (is_dataclass or isinstance(config, Mapping | None)):
+        raise InputError(f"config must be a mapping or a dataclass, not a {type(config).__name__}")
+    stored: Manifest = jsonable(config or {}, stored_value)
+    return stored
+
+
+def seeds_in(config: Manifest) -> Manifest:
+    return {key: value for key, value in config.items() if "seed" in key.lower()}
+
+
+def migrated(manifest: Manifest, *, mask: bool = True) -> Manifest:
+    """Format 1 listed attempts only once reopened, named no code, and masked no secrets."""
+    if manifest["format"] == 1:
+        first = {key: manifest.get(key) for key in ("started", "command", "versions", "config")}
+        manifest = manifest | {
+            "format": FORMAT_VERSION,
+            "axis": "episodes" if manifest.pop("counts_episodes", False) else ENV_STEPS,
+            "tables": list(FORMAT_1_TABLES),
+            "attempts": manifest.get("attempts") or [first | {"positions": {}}],
+        }
+        manifest["attempts"] = [{"config": {}, "code": None} | a for a in manifest["attempts"]]
+        return masked(manifest) if mask else manifest
+    return manifest
+
+
+def attempts(manifest: Manifest) -> list[Manifest]:
+    return list(manifest["attempts"])
+
+
+def writers(manifest: Manifest) -> dict[int, Manifest]:
     """The `attempt`, `writer` and `status` of each rank that has joined, and its last `state`."""
     found = manifest.get("ranks", {0: manifest})
     return {int(rank): found[rank] for rank in sorted(found, key=int)}
 
 
-def world_size_of(manifest: dict[str, Any]) -> int:
+def world_size_of(manifest: Manifest) -> int:
     return int(manifest.get("world_size", 1))
 
 
-def is_folded(manifest: dict[str, Any]) -> bool:
+def is_compacted(manifest: Manifest) -> bool:
+    """Whether the rows lie in Parquet files, and not in journals."""
     return manifest["folded_attempt"] is not None
 
 
-def journals(folder: RunFolder, manifest: dict[str, Any]) -> dict[int, Path]:
-    return {rank: folder.journal(seat["attempt"], rank) for rank, seat in seats(manifest).items()}
-
-
-def files_of(folder: RunFolder, manifest: dict[str, Any]) -> list[Path]:
-    """The files that hold the run's rows."""
-    if is_folded(manifest):
-        return [folder.parquet(table, manifest["folded_attempt"]) for table in TABLES]
-    return list(journals(folder, manifest).values())
-
-
-def attempts(manifest: dict[str, Any]) -> list[dict[str, Any]]:
-    """The list is written at the first reopening."""
-    found: list[dict[str, Any]] = manifest.get("attempts") or [new_attempt(manifest)]
-    return found
-
-
-def new_attempt(manifest: dict[str, Any]) -> dict[str, Any]:
-    """`positions` gets the position that each rank went on from."""
-    kept = {key: manifest.get(key) for key in ("started", "command", "versions", "config")}
-    return kept | {"positions": {}}
-
-
-def is_writing(seat: dict[str, Any], journal: Path) -> bool:
-    """Whether an open seat's process shows signs of life."""
-    writer = seat["writer"]
-    if seat["status"] != "running" or time.time() - journal.stat().st_mtime > SILENT_SECONDS:
+def is_writing(entry: Manifest, journal: Path) -> bool:
+    """Whether a rank's process shows signs of life."""
+    writer = entry["writer"]
+    if entry["status"] != "running" or time.time() - journal.stat().st_mtime > SILENT_SECONDS:
         return False
     if os.name == "posix" and writer["host"] == platform.node():
         try:
@@ -114,16 +132,16 @@ def package_versions() -> dict[str, str]:
     return versions
 
 
-def jsonable(value: Any) -> Any:
-    """Plain JSON data for any config value. What JSON cannot hold is kept as text."""
+def jsonable(value: Any, describe: Callable[[object], object] = str) -> Any:
+    """Plain JSON data for any config value. What JSON cannot hold is described."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
+        return {str(key): jsonable(item, describe) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [jsonable(item) for item in value]
+        return [jsonable(item, describe) for item in value]
     if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return str(value)
+    return str(value) if isinstance(value, float | os.PathLike) else describe(value)

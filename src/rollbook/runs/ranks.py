@@ -5,20 +5,22 @@ passes over ranks that have no more, so the order never depends on which process
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollbook.episodes.table import NEVER, Array
-from rollbook.runs.interleaving import Delivery, Interleaver, ticks_needed
 from rollbook.runs.journal import Chunk
 from rollbook.runs.state import RunState
-from rollbook.runs.tables import is_training, stacked, with_columns
+from rollbook.runs.tables import Tables, is_superseded, is_training, stacked, with_columns
 
 RANK_SCHEMA = pa.schema({"rank": pa.int64(), "rank_step": pa.int64()})
+Key = TypeVar("Key")
 
 
 def _width(state: RunState) -> int:
@@ -57,6 +59,7 @@ class SharedClock:
         first, *others = (state.unseen_columns for state in states)
         totals["unseen_columns"] = {k: v for k, v in first.items() if all(k in o for o in others)}
         totals["notes"] = tuple(dict.fromkeys(note for state in states for note in state.notes))
+        totals["main_evaluation"] = next(filter(None, (s.main_evaluation for s in states)), None)
         return RunState(**totals, early_until=max(early), sources=sources)
 
     def from_rank(self, rank: int, table: str, part: pa.Table) -> pa.Table:
@@ -83,9 +86,60 @@ class SharedClock:
 
 
 def _shifted(table: str, part: pa.Table, envs: int) -> pa.Table:
+    if envs and table == "envs":  # An evaluation's env has no number.
+        return with_columns(part, env=pc.add(part["env"], envs))
     if not envs or table not in ("episodes", "excluded"):
         return part
     return with_columns(part, env=part["env"].to_numpy() + envs * is_training(table, part))
+
+
+class Delivery(NamedTuple):
+    """Rows, when each is due, and the moment up to which their stream has now given all."""
+
+    reach: float
+    tables: Tables
+    due: dict[str, Array]
+
+
+def ticks_needed(table: str, part: pa.Table, most: int) -> Array:
+    """What the clock showed when each row was recorded, as far as its step tells."""
+    ticks: Array = np.minimum(part["step"].to_numpy(), most) + is_training(table, part)
+    return np.where(is_superseded(table, part), 0, ticks)
+
+
+class Interleaver(Generic[Key]):
+    """Reads the stream that lags, and lets out the rows that all have passed, each in its order."""
+
+    def __init__(self, streams: Mapping[Key, Iterable[Delivery | None]]):
+        self.moment: float = -1
+        self._streams = {key: iter(stream) for key, stream in streams.items()}
+        self._reach: dict[Key, float] = dict.fromkeys(streams, -1)
+        self._held: dict[tuple[Key, str], deque[tuple[pa.Table, Array]]] = {}
+
+    def __iter__(self) -> Iterator[list[tuple[Key, str, pa.Table]]]:
+        """Stops when the stream that lags gives None, as a live one may. Iterate again later."""
+        while self.moment < math.inf:
+            key = min(self._reach, key=self._reach.__getitem__)
+            delivery = next(self._streams[key], Delivery(math.inf, {}, {}))
+            if delivery is None:
+                return
+            self._reach[key] = max(self._reach[key], delivery.reach)
+            for name, part in delivery.tables.items():
+                due = np.maximum.accumulate(delivery.due[name])
+                self._held.setdefault((key, name), deque()).append((part, due))
+            self.moment = min(self._reach.values())
+            yield list(self._release())
+
+    def _release(self) -> Iterator[tuple[Key, str, pa.Table]]:
+        for (key, name), waiting in self._held.items():
+            while waiting:
+                part, due = waiting.popleft()
+                count = int(np.count_nonzero(due <= self.moment))
+                if count:
+                    yield key, name, part[:count]
+                if count < len(part):
+                    waiting.appendleft((part[count:], due[count:]))
+                    break
 
 
 class Merge:

@@ -1,6 +1,8 @@
 """Reading a run, be it live, crashed or closed. Readers never lock or write."""
 
-from collections.abc import Collection, Sequence
+import itertools
+import json
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -8,13 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollbook.envs.identity import EnvIdentity
 from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.books import Books
 from rollbook.episodes.table import CORE_COLUMNS, Array, Context, Episodes, Rows, join_rows
 from rollbook.errors import InputError, unknown
-from rollbook.runs.folder import TABLES, PathLike, RunFolder
-from rollbook.runs.journal import read_commits
-from rollbook.runs.manifest import is_folded, is_writing, journals, seats, world_size_of
+from rollbook.runs.folder import TABLES, PathLike, RunFolder, tables_in
+from rollbook.runs.identity import Identity, identity_of
+from rollbook.runs.journal import Chunk, gathered, read_commits
+from rollbook.runs.manifest import is_compacted, is_writing, world_size_of, writers
 from rollbook.runs.ranks import RANK_SCHEMA, Merge, SharedClock
 from rollbook.runs.state import RunState
 from rollbook.runs.tables import (
@@ -24,8 +28,11 @@ from rollbook.runs.tables import (
     text_columns,
     to_rows,
     widest_schema,
+    with_columns,
     without_values,
 )
+
+SCALAR_ROWS = 1 << 16
 
 
 class Series(NamedTuple):
@@ -54,16 +61,16 @@ class RunData:
                 if self.manifest == before:
                     raise InputError(f"{self.path} is incomplete: its journal is missing") from None
         self.config: dict[str, Any] = self.manifest["config"]
-        # An imported log with neither env steps nor lengths has row numbers as its steps.
-        self.counts_episodes: bool = self.manifest.get("counts_episodes", False)
+        self.axis: str = self.manifest["axis"]  # What `step` counts. Only imports vary.
+        self.counts_episodes = self.axis == "episodes"
 
     def _open(self) -> None:
         self.status: str = self.manifest["status"]
-        if is_folded(self.manifest):
+        if is_compacted(self.manifest):
             self.state = RunState.from_json(self.manifest.get("state", {}))
             return
-        paths = journals(self.folder, self.manifest)
-        if not any(map(is_writing, seats(self.manifest).values(), paths.values())):
+        paths = self.folder.journals_of(self.manifest)
+        if not any(map(is_writing, writers(self.manifest).values(), paths.values())):
             self.status = "crashed"
         self._commits = {rank: list(read_commits(path)) for rank, path in paths.items()}
         self._states = {r: c[-1].state if c else RunState() for r, c in self._commits.items()}
@@ -75,10 +82,10 @@ class RunData:
         if name not in TABLES:
             raise InputError(f"a run has no table {name!r}; choose from {', '.join(TABLES)}")
         columns = [columns] if isinstance(columns, str) else columns
-        if is_folded(self.manifest):
+        if is_compacted(self.manifest):
             parts = [self._parquet(name, columns)]
         else:
-            parts = self._journal_parts(name)
+            parts = list(self._journal_parts(name))
         schema = widest_schema(name, (part.schema for part in parts))
         table = joined(_chosen(name, schema, columns), parts)
         return without_values(name, table, self.state.unseen_columns)
@@ -113,14 +120,43 @@ class RunData:
     @cached_property
     def scalars(self) -> dict[str, Series]:
         """Everything that was logged, by tag."""
-        grouped = self.table("scalars", ["tag", "step", "value"]).group_by("tag", use_threads=False)
-        lists = grouped.aggregate([("step", "list"), ("value", "list")])
-        return {
-            tag.as_py(): Series(steps.values.to_numpy(), values.values.to_numpy())
-            for tag, steps, values in zip(
+        columns = ["tag", "step", "value"]
+        live = not is_compacted(self.manifest)
+        parts = self._journal_parts("scalars") if live else [self._parquet("scalars", columns)]
+        pieces: dict[str, list[Series]] = {}
+        # A piece at a time, since the tags take more memory than the numbers.
+        for chunk in gathered((Chunk(self.state, {"scalars": p}) for p in parts), SCALAR_ROWS):
+            grouped = chunk.tables["scalars"].group_by("tag", use_threads=False)
+            lists = grouped.aggregate([("step", "list"), ("value", "list")])
+            for tag, *own in zip(
                 lists["tag"], lists["step_list"], lists["value_list"], strict=True
-            )
+            ):
+                series = Series(*(each.values.to_numpy(zero_copy_only=False) for each in own))
+                pieces.setdefault(tag.as_py(), []).append(series)
+        return {
+            tag: Series(*map(np.concatenate, zip(*pieces.pop(tag), strict=True)))
+            for tag in list(pieces)
         }
+
+    @cached_property
+    def envs(self) -> dict[str, EnvIdentity]:
+        """The envs that the run was trained or evaluated in, by their digests."""
+        return {env.digest: env for _, env in self._envs}
+
+    @cached_property
+    def identity(self) -> Identity:
+        """What the run is of: its training envs, its settings and its code."""
+        trained = [env for role, env in self._envs if role == "training"]
+        return identity_of(self.manifest, trained, step=self.state.step)
+
+    @cached_property
+    def _envs(self) -> list[tuple[str, EnvIdentity]]:
+        rows = self.table("envs", ["role", "name", "digest", "description"]).to_pylist()
+        distinct = {(row["role"], row["digest"]): row for row in rows}
+        return [
+            (role, EnvIdentity(row["name"], digest, json.loads(row["description"])))
+            for (role, digest), row in distinct.items()
+        ]
 
     @property
     def books(self) -> Books:
@@ -142,41 +178,48 @@ class RunData:
             **by_reason,
         )
 
-    def _journal_parts(self, name: str) -> list[pa.Table]:
+    def _journal_parts(self, name: str) -> Iterable[pa.Table]:
         if not self._shared:
-            return [commit.table(name) for commit in self._commits[0] if name in commit.streams]
+            return (commit.table(name) for commit in self._commits[0] if name in commit.streams)
         feeds = {
             rank: (commit.chunk(only=name) for commit in commits)
             for rank, commits in self._commits.items()
         }
         merged = (part for chunk in Merge(feeds, self._states) for part in chunk.tables.values())
-        return [RANK_SCHEMA.empty_table(), *merged]
+        return itertools.chain([RANK_SCHEMA.empty_table()], merged)
 
     def _parquet(
         self,
         name: str,
         columns: Sequence[str] | None = None,
         without: Collection[str] = (),
-        **options: Any,
+        coded_text: bool = False,
     ) -> pa.Table:
+        if name not in tables_in(self.manifest):
+            return SCHEMAS[name].empty_table()
         path = self.folder.parquet(name, self.manifest["folded_attempt"])
         try:
-            file = pq.ParquetFile(path, **options)
-            if columns is None:
-                return file.read([each for each in file.schema_arrow.names if each not in without])
-            schema = widest_schema(name, [file.schema_arrow])
-            return file.read(_chosen(name, schema, columns).names)
+            with pq.ParquetFile(path) as plain:
+                stored = plain.schema_arrow
+                chosen = _chosen(name, widest_schema(name, [stored]), columns).names
+                wanted = [each for each in chosen if each in stored.names and each not in without]
+                coded = set(text_columns(SCHEMAS[name])) & set(wanted) if coded_text else None
+                with pq.ParquetFile(path, metadata=plain.metadata, read_dictionary=coded) as file:
+                    return file.read(wanted or ["step"])
         except (OSError, pa.ArrowException) as error:
             if self.folder.read_manifest() != self.manifest:
                 raise InputError(f"{self.path} has been reopened; read it again") from None
             raise InputError(f"cannot read {path}: {error}") from None
 
     def _rows(self, name: str, without: Collection[str] = ()) -> Rows:
-        if not is_folded(self.manifest):
+        if not is_compacted(self.manifest):
             table = self.table(name)
             return to_rows(table.select([n for n in table.column_names if n not in without]))
-        text = text_columns(SCHEMAS[name])
-        return to_rows(self._parquet(name, without=without, read_dictionary=text))
+        table = self._parquet(name, without=without, coded_text=True)
+        missing = [f for f in SCHEMAS[name] if f.name not in {*table.column_names, *without}]
+        return to_rows(
+            with_columns(table, **{f.name: pa.nulls(len(table), f.type) for f in missing})
+        )
 
     @cached_property
     def _agents(self) -> dict[tuple[int | None, int], AgentTotals]:

@@ -4,14 +4,16 @@ import atexit
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar, cast, get_args
 
+from rollbook.envs.identity import EnvIdentity, identify
 from rollbook.envs.proxy import trackers_in
-from rollbook.envs.track import tracked
+from rollbook.envs.track import check_trackable, tracked
 from rollbook.episodes.clock import Clock
 from rollbook.episodes.columns import ColumnSpecs, encodable, parse_columns, warn_of_unseen
 from rollbook.episodes.scores import Reward
@@ -19,19 +21,21 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError, unknown
+from rollbook.masking import masked_text, secrets_in
 from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
-from rollbook.runs import interrupts
+from rollbook.runs.attempt import RunAttempt
 from rollbook.runs.blocks import BlockFeed, as_block
+from rollbook.runs.evaluations import policy_name
+from rollbook.runs.exits import ScriptExit, defer_signals, status_after
+from rollbook.runs.feed import SinkFeed
 from rollbook.runs.folder import PathLike, RunFolder
-from rollbook.runs.intake import Intake
-from rollbook.runs.logged import checked_scalars, number
-from rollbook.runs.recorder import Recorder
-from rollbook.runs.saved import Resume, as_plain_data
-from rollbook.runs.seat import Seat
-from rollbook.runs.tracked_envs import TrackedEnvs
-from rollbook.runs.views import Views
-from rollbook.sinks.choosing import chosen_sinks
+from rollbook.runs.manifest import STATUSES, plain_config
+from rollbook.runs.resume import Resume, state_dict
+from rollbook.runs.summary_writer import SummaryWriterMethods
+from rollbook.runs.trackers import TrackedEnvs
+from rollbook.runs.writer import WriteBuffer, Writer
+from rollbook.sinks.choosing import chosen_sinks, with_implied_sinks
 from rollbook.sinks.tensorboard import tensorboard_command
 from rollbook.sinks.terminal import TerminalSink
 from rollbook.sinks.update import Sink
@@ -39,20 +43,21 @@ from rollbook.sinks.update import Sink
 Env = TypeVar("Env")
 
 
-class Run:
+class Run(SummaryWriterMethods):
     """Records episodes, logs and evaluations into a folder, on one clock.
 
-    Rows reach the disk within about a second. Closing folds them into Parquet; a run that is never
-    closed is closed when Python exits.
+    Rows reach the disk within about a second. Closing compacts them into Parquet; a run that is
+    never closed is closed when Python exits.
 
     `resume` reopens a run: at a `state_dict()`, after its last row (True), or at step 0
     ("restart"). Processes that share a run each give their `rank`, and the `world_size`.
+    `code` lists the functions and classes that make up the method. By default that is the script.
     """
 
     def __init__(
         self,
         path: PathLike,
-        config: Any = None,
+        config: object = None,
         *,
         resume: Resume = None,
         rank: int = 0,
@@ -60,29 +65,42 @@ class Run:
         tensorboard: bool = True,
         terminal: bool = False,
         sinks: Iterable[Sink | str] = (),
+        code: Sequence[object] | None = None,
     ):
         self.folder = RunFolder(path)
-        self.path = self.folder.path
         self.closed = False
-        self._tracked = TrackedEnvs()
-        self._pid = os.getpid()
-        self._clock = Clock()
-        outputs = chosen_sinks(sinks) + chosen_sinks([TerminalSink(self.path.name)] * terminal)
-        self._seat = seat = Seat(self.folder, config, resume, rank, world_size, tensorboard)
-        self.attempt, self.rank, self.world_size = seat.attempt, seat.rank, seat.world_size
-        self.config: dict[str, Any] = seat.manifest["config"]
+        self.unfinished = False  # Set it while a trainer runs, so that no close says `finished`.
+        self._tracked = TrackedEnvs(self._sync)
+        self._pid, self._clock = os.getpid(), Clock()
+        self._secrets = secrets_in([plain_config(config), sys.argv])
+        self._keeps_status = resume is True
+        outputs = with_implied_sinks(chosen_sinks(sinks))
+        outputs += chosen_sinks([TerminalSink(self.path.name)] * terminal)
+        attempt = RunAttempt(self.folder, config, code, path, resume, rank, world_size, tensorboard)
+        self._attempt, manifest, resumed = attempt, attempt.manifest, attempt.resumed
+        self.attempt, self.rank, self.world_size = attempt.attempt, attempt.rank, attempt.world_size
+        self.id: str = manifest["id"]
+        self.config: dict[str, Any] = manifest["config"]
         with ExitStack() as on_failure:
-            on_failure.callback(seat.release)
-            self._views = Views(seat, outputs, tensorboard)
-            past = seat.past
-            self._clock.id = seat.manifest["id"] + f"-{self.rank}" * (self.world_size > 1)
-            self._intake = Intake(self._clock, past, self.attempt, self.rank, self.world_size)
+            on_failure.callback(attempt.release)
+            self._feed = SinkFeed(
+                self.folder, manifest, self.rank, resumed.state, outputs, tensorboard
+            )
+            self._clock.id = self.id + f"-{self.rank}" * (self.world_size > 1)
+            self._buffer = WriteBuffer(
+                self._clock, resumed, self.attempt, self.rank, self.world_size
+            )
             self.first_step = self.step  # Where this attempt began.
-            self._blocks = BlockFeed(self.tracker, self._intake.log, self.step, past.paused)
-            self._recorder = Recorder(self._intake, seat.journal, self._views.own, past.position)
+            self._blocks = BlockFeed(self.tracker, self._buffer.log, self.step, resumed.paused)
+            self._writer = Writer(self._buffer, attempt, self._feed.own)
             on_failure.pop_all()
-        self._release_signals = interrupts.guard()
+        self._release_signals, self._script = defer_signals(), ScriptExit()
         atexit.register(self._close_at_exit)
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now. It may be moved while the run is open."""
+        return self.folder.path
 
     @property
     def step(self) -> int:
@@ -92,7 +110,7 @@ class Run:
     @property
     def iterations(self) -> int:
         """Iterations ended so far."""
-        return self._intake.iterations
+        return self._buffer.iterations
 
     @property
     def tensorboard_command(self) -> str:
@@ -111,13 +129,17 @@ class Run:
             raise InputError(
                 "this env is already tracked by this run; its episodes would count twice"
             )
-        proxy = tracked(env, self._add_tracker, parse_columns(columns), autoreset)
-        self._tracked.proxies.append(proxy)
+        check_trackable(env)
+        for tracker in self._tracked.ended():
+            with self._clock.lock:
+                self._buffer.slots.release(tracker)
+        add_tracker = partial(self._add_tracker, env=identify(env))
+        self._tracked.add(proxy := tracked(env, add_tracker, parse_columns(columns), autoreset))
         return cast(Env, proxy)
 
     def tracks(self, env: Any) -> bool:
         """Whether this run already tracks the env, at any of its layers."""
-        return any(tracker in self._intake.trackers for tracker in trackers_in(env))
+        return any(tracker in self._buffer.slots.own for tracker in trackers_in(env))
 
     def tracker(
         self,
@@ -127,6 +149,7 @@ class Run:
         reward: Reward | Callable[[], Reward] = "seen",
         *,
         continues: bool = False,
+        env: EnvIdentity | None = None,
     ) -> Tracker:
         """A tracker for you to feed. The run drains it.
 
@@ -135,10 +158,10 @@ class Run:
         """
         self._check_open()
         if callable(reward):  # An env may show more as it is played.
-            return self._add_tracker(num_envs, autoreset, columns, reward, continues)
+            return self._add_tracker(num_envs, autoreset, columns, reward, continues, env)
         if reward not in get_args(Reward):
             raise unknown("kind of reward", reward, get_args(Reward))
-        return self._add_tracker(num_envs, autoreset, columns, lambda: reward, continues)
+        return self._add_tracker(num_envs, autoreset, columns, lambda: reward, continues, env)
 
     def record(
         self,
@@ -167,54 +190,69 @@ class Run:
         The script's step stands only where nothing is tracked.
         """
         if self._blocks.tracker is None:
-            self.log({tag: scalar_value}, None if self._intake.trackers else global_step)
+            self.log({tag: scalar_value}, self._own_step(global_step))
         else:
             self._check_open()
-            self._blocks.hold(encodable(tag), number(tag, scalar_value))
+            self._blocks.hold(encodable(tag), _number(tag, scalar_value))
 
     def add_text(self, tag: str, text_string: str, *_: Any, **__: Any) -> None:
         """As in TensorBoard's `SummaryWriter`, at the current step."""
         self._check_open()
-        self._intake.add_text(encodable(tag), encodable(text_string))
+        self._buffer.add_text(encodable(tag), self._safe(text_string))
 
     def add_note(self, note: str) -> None:
         """Store a sentence that qualifies the run's figures. `show` and `compare` print it."""
         self._check_open()
-        self._intake.notes[encodable(note)] = None
+        self._buffer.notes[self._safe(note)] = None
+
+    def add_config(self, settings: Mapping[str, object]) -> None:
+        """Store a trainer's settings in the config. Keys that you gave keep their values."""
+        self._check_open()
+        self._secrets |= secrets_in(plain_config(settings))
+        self.config = self._attempt.add_config(settings)
+
+    def add_env(self, env: object) -> None:
+        """Name an env that is trained in but cannot be tracked, as in a loop that is compiled."""
+        self._check_open()
+        self._buffer.add_env(env if isinstance(env, EnvIdentity) else identify(env), "training")
 
     def log(self, scalars: Mapping[str, Any], step: int | None = None) -> None:
         """Record numbers, by default at the current step. A value of None is not recorded."""
         self._check_open()
-        self._intake.log(*checked_scalars(scalars, step))
+        self._buffer.log(*_checked_scalars(scalars), _checked_step(step))
 
     def end_iteration(self) -> Summary:
         """Close an iteration, and summarise exactly the episodes that ended in it."""
         self._check_open()
-        self.last_iteration = self._intake.end_iteration()
-        self._recorder.keep_up(0)
+        self.last_iteration = self._buffer.end_iteration()
+        self._writer.keep_up(0)
         return self.last_iteration.summary
 
     def mark_iteration(self) -> None:
         """`end_iteration` for a caller that does not need the summary now. It costs less."""
         self._check_open()
-        self._intake.mark_iteration()
+        self._buffer.mark_iteration()
+        self._writer.keep_up(0)
 
     def evaluate(
         self,
         policy: Any,
         env: Any,
         *,
+        name: str | None = None,
         mode: str | None = None,
         columns: ColumnSpecs | None = None,
         normalise_like: object = None,
         **options: Any,
     ) -> Episodes:
-        """`rollbook.evaluate`, recorded in `evaluations/` at the current step, as `mode`.
+        """`rollbook.evaluate`, recorded in `evaluations/` at the current step.
 
+        Evaluations of one `name` form a curve. By default it is the env's name.
         It has the tracked envs' columns, and their observation statistics, frozen.
         `normalise_like` names another env to take those from, or is False for none.
         """
         self._check_open()
+        name = self._checked_name(name)
         asked_for = parse_columns(columns)
         columns = {**self._tracked.columns, **asked_for}
         statistics = self._tracked.statistics_for(env, normalise_like)
@@ -224,62 +262,98 @@ class Run:
         # This env may lack what training's had, and a default of 0 would be no measurement.
         episodes = episodes.without_defaults(episodes.context.unseen.keys() - asked_for)
         mode = mode or action_mode(policy, options.get("deterministic"))
-        return self.add_evaluation(episodes, mode)
+        return self.add_evaluation(episodes, mode, name=name, policy=policy)
 
-    def add_evaluation(self, episodes: Episodes, mode: str) -> Episodes:
-        """Record evaluation episodes that were played elsewhere, at the current step."""
+    def add_evaluation(
+        self,
+        episodes: Episodes,
+        mode: str,
+        *,
+        name: str | None = None,
+        env: object = None,
+        policy: object = None,
+    ) -> Episodes:
+        """Record evaluation episodes that were played elsewhere, at the current step.
+
+        Those from `rollbook.evaluate` know their `env`. `policy` is the policy, or a label for it.
+        """
         self._check_open()
-        return self._intake.add_evaluation(episodes, encodable(mode))
+        env = episodes.context.played_in if env is None else env
+        identity = env if isinstance(env, EnvIdentity | None) else identify(env)
+        label = policy_name(policy)
+        about = self._checked_name(name), identity, label and self._safe(label)
+        return self._buffer.add_evaluation(episodes, encodable(mode), *about)
 
-    def flush(self) -> dict[str, int]:
-        """Sync everything so far to the disk, and return the journal's position."""
+    def flush(self) -> None:
+        """Sync everything so far to the disk."""
         self._check_open()
         self._blocks.release()
-        self._recorder.flush()
-        return {"attempt": self.attempt, "offset": self._recorder.journal.position}
+        self._writer.flush()
 
     def state_dict(self) -> dict[str, Any]:
         """Sync, and return plain data for your checkpoint, to reopen with `Run(resume=state)`."""
         self._check_open()
         self._blocks.release()
-        synced = self._recorder.flush(saving=True)
-        return as_plain_data(self._seat.manifest, self.rank, self._blocks.paused, **synced)
+        position, taken = self._writer.flush(with_trackers=True)
+        counters, trackers = taken.state, taken.trackers or []
+        manifest, paused = self._attempt.manifest, self._blocks.paused
+        return state_dict(manifest, self.rank, paused, position, counters, trackers)
 
-    def close(self, status: str = "finished") -> None:
-        """Exclude the open episodes as cut, and fold the journal into Parquet."""
+    def close(self, status: str | None = None) -> None:
+        """Exclude the open episodes as cut, and compact the journal into Parquet.
+
+        The status is `finished`, unless the run was only reopened and took no step.
+        """
         if self.closed or os.getpid() != self._pid:
             return
+        if status not in (None, *STATUSES):
+            raise unknown("status", status, STATUSES)
         self.closed = True
         atexit.unregister(self._close_at_exit)
+        self._script.forget()
+        idle, buffer, writer = self.step == self.first_step, self._buffer, self._writer
+        # A run that counts no steps makes its progress by logging.
+        if status is None and self._keeps_status and idle and (self.step or not buffer.has_logged):
+            status = self._attempt.earlier_status
+        if (status := status or "finished") == "finished" and self.unfinished:
+            status = "interrupted"
         try:
-            with closing(self._views):
+            written = False
+            try:
                 self._blocks.release()
-                idle = self.step == self.first_step and status == "finished"
-                if unused := self._tracked.close(idle):
-                    status = "failed"
-                for tracker in self._intake.slots.trackers:
+                unused = self._tracked.close(idle and status == "finished")
+                for tracker in buffer.slots.trackers:
                     tracker.close()
-                self._recorder.close()
-            unseen = self._intake.unseen_columns if self._intake.outdates_sinks else None
-            self._seat.close(status, partial(self._views.rebuild, unseen=unseen))
+                writer.close()
+                status, written = "failed" if unused or writer.error else status, True
+            finally:
+                writer.stop()
+                self._feed.close(status if written else "failed")
+            outdated = buffer.outdates_sinks or writer.folder_was_lost
+            unseen = buffer.unseen_columns if outdated else None
+            self._attempt.close(status, partial(self._feed.rebuild, unseen=unseen))
         finally:
-            self._seat.release()
+            self._attempt.release()
             self._release_signals()
+        writer.check()
         if unused:
             raise unused
-        warn_of_unseen(self._intake.unseen_columns if self.step else {})
+        warn_of_unseen(buffer.unseen_columns if self.step else {})
 
     def __enter__(self) -> "Run":
+        self._script.forget()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        self.close(_status_after(error))
+        self._close_as(status_after(error))
 
     def _close_at_exit(self) -> None:
-        # Python notes the exception that ended a script. In a prompt, it notes every one.
-        self.close(_status_after(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)))
+        self._close_as(self._script.status())
+
+    def _close_as(self, status: str) -> None:
+        self.close(None if status == "finished" else status)
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {'closed' if self.closed else 'open'} at step {self.step:,}>"
@@ -291,14 +365,39 @@ class Run:
         columns: ColumnSpecs | None,
         reward: Callable[[], Reward],
         continues: bool = False,
+        env: EnvIdentity | None = None,
     ) -> Tracker:
-        return self._intake.add_tracker(
-            num_envs, autoreset, columns, reward, self._on_settled, continues
+        return self._buffer.add_tracker(
+            num_envs, autoreset, columns, reward, self._on_settled, continues, env
         )
+
+    def _add_media(
+        self, tag: str, kind: str, data: bytes, metadata: str, global_step: object
+    ) -> None:
+        self._check_open()
+        step = _checked_step(self._own_step(global_step))
+        self._buffer.add_media(encodable(tag), kind, data, metadata, step)
+        self._writer.keep_up(0)
+
+    def _own_step(self, global_step: Any) -> Any:
+        """A script's step stands only where nothing is tracked."""
+        return None if self._buffer.slots.used else global_step
+
+    def _safe(self, text: object) -> str:
+        return masked_text(encodable(text), self._secrets)
+
+    def _checked_name(self, name: object) -> str | None:
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            raise InputError(f"an evaluation's name must be some text, not {name!r}")
+        return name and self._safe(name)
+
+    def _sync(self) -> None:
+        if not self.closed and os.getpid() == self._pid:
+            self.flush()
 
     def _on_settled(self, waiting: int) -> None:
         if not self.closed and os.getpid() == self._pid:
-            self._recorder.keep_up(waiting)
+            self._writer.keep_up(waiting)
         else:
             message = f"steps taken now do not reach {self.path}: {self._why_not()}"
             warnings.warn(message, stacklevel=1)
@@ -306,6 +405,8 @@ class Run:
     def _check_open(self) -> None:
         if self.closed or os.getpid() != self._pid:
             raise InputError(f"cannot add to {self.path}: {self._why_not()}")
+        if self._writer.error:
+            self._writer.check()
 
     def _why_not(self) -> str:
         if self.closed:
@@ -313,7 +414,29 @@ class Run:
         return "another process opened it; track the vector env, not the envs inside its workers"
 
 
-def _status_after(error: object) -> str:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished"
-    return "failed" if isinstance(error, Exception) else "interrupted"
+def _checked_scalars(scalars: Mapping[str, Any]) -> tuple[list[str], list[float]]:
+    tags, values = [], []
+    for tag, value in scalars.items():
+        if value is not None:
+            tags.append(tag if type(tag) is str and tag.isascii() else encodable(tag))
+            values.append(value if type(value) is float else _number(tag, value))
+    return tags, values
+
+
+def _checked_step(step: Any) -> int | None:
+    if step is None:
+        return None
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        if 0 <= (whole := int(step)) < 2**63 and whole == step:
+            return whole
+    raise InputError(f"step must be a whole number from 0, not {step!r}")
+
+
+def _number(tag: str, value: Any) -> float:
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    found = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+    raise InputError(f"log() takes one number per tag, but {tag!r} has {found}")

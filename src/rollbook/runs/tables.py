@@ -1,5 +1,6 @@
 """The tables' schemas, and the way between NumPy columns and Arrow."""
 
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,26 +23,46 @@ _EPISODE = {
     "end": _TEXT,
     **_WHEN,
 }
+_EVALUATION = {
+    "evaluation": _INT,
+    "mode": _TEXT,
+    "eval_name": _TEXT,
+    "eval_env": _TEXT,
+    "eval_policy": _TEXT,
+    "eval_seed": _INT,
+}
+_TAGGED = {"step": _INT, "tag": _TEXT, "time": _FLOAT, "attempt": _INT}
+_LOGGED = {
+    "agents": {
+        "episode": _INT,
+        "step": _INT,
+        "agent": _TEXT,
+        "agent_return": _FLOAT,
+        "length": _INT,
+        "attempt": _INT,
+        "evaluation": _INT,
+    },
+    "scalars": {"step": _INT, "tag": _TEXT, "value": _FLOAT, **_WHEN},
+    "texts": {"step": _INT, "tag": _TEXT, "text": _TEXT, **_TAGGED},
+    "media": {**_TAGGED, "kind": _TEXT, "data": pa.large_binary(), "metadata": _TEXT},
+    "iterations": {"step": _INT, **_WHEN},
+    "envs": {
+        "step": _INT,
+        **dict.fromkeys(("role", "name", "digest", "description"), _TEXT),
+        **dict.fromkeys(("env", "num_envs", "attempt"), _INT),
+    },
+}
 SCHEMAS = {
     name: pa.schema(fields)
     for name, fields in {
         "episodes": _EPISODE,
-        "evaluations": {**_EPISODE, "evaluation": _INT, "mode": _TEXT},
-        "excluded": {**_EPISODE, "reason": _TEXT, "evaluation": _INT},
-        "agents": {
-            "episode": _INT,
-            "step": _INT,
-            "agent": _TEXT,
-            "agent_return": _FLOAT,
-            "length": _INT,
-            "attempt": _INT,
-            "evaluation": _INT,
-        },
-        "scalars": {"step": _INT, "tag": _TEXT, "value": _FLOAT, **_WHEN},
-        "texts": {"step": _INT, "tag": _TEXT, "text": _TEXT, "time": _FLOAT, "attempt": _INT},
-        "iterations": {"step": _INT, **_WHEN},
+        "evaluations": {**_EPISODE, **_EVALUATION},
+        "excluded": {**_EPISODE, "reason": _TEXT, **_EVALUATION},
+        **_LOGGED,
+        "superseded": {"table": _TEXT, **ChainMap(*reversed(_LOGGED.values()))},
     }.items()
 }
+EPISODE_TABLES = "episodes", "evaluations", "excluded"
 
 
 def to_arrow(table: str, rows: Mapping[str, Any]) -> pa.Table:
@@ -68,7 +89,10 @@ def widest_schema(table: str, schemas: Iterable[pa.Schema]) -> pa.Schema:
     for schema in dict.fromkeys(schemas):
         for field in schema:
             known = types.get(field.name, field.type)
-            types[field.name] = max(known, field.type, key=WIDENING.index)
+            if known == field.type:
+                types[field.name] = known
+            else:
+                types[field.name] = max(known, field.type, key=WIDENING.index)
     return pa.schema(types)
 
 
@@ -106,13 +130,16 @@ def without_values(table: str, part: pa.Table, columns: Collection[str]) -> pa.T
     return with_columns(part, **nulls) if nulls else part
 
 
-def is_superseded(excluded: pa.Table) -> Array:
-    return np.asarray(to_rows(excluded.select(["reason"]))["reason"] == "superseded")
+def is_superseded(table: str, part: pa.Table) -> Array:
+    """Rows that a resume has taken back."""
+    if table != "excluded":
+        return np.full(len(part), table == "superseded")
+    return np.asarray(to_rows(part.select(["reason"]))["reason"] == "superseded")
 
 
 def live_rows(table: str, part: pa.Table) -> pa.Table:
-    """Without those that a resume has taken back."""
-    return part.filter(~is_superseded(part)) if table == "excluded" else part
+    taken_back = is_superseded(table, part)
+    return part.filter(~taken_back) if taken_back.any() else part
 
 
 def is_training(table: str, part: pa.Table) -> Array:
@@ -125,8 +152,9 @@ def is_training(table: str, part: pa.Table) -> Array:
 def excluded_rows(rows: Rows, training: bool) -> Rows:
     """The training or the evaluation episodes of `excluded`, in order of step."""
     rows = take_rows(rows, np.isnan(rows["evaluation"]) == training)
-    evaluation = rows.pop("evaluation")
-    return join_rows([rows if training else rows | {"evaluation": evaluation.astype(np.int64)}])
+    if training:
+        return join_rows([{name: rows[name] for name in rows if name not in _EVALUATION}])
+    return join_rows([rows | {"evaluation": rows["evaluation"].astype(np.int64)}])
 
 
 def to_rows(table: pa.Table) -> Rows:

@@ -17,7 +17,7 @@ LIKELY = 2  # Resets at one length that settle it when an answer is due, as at t
 CERTAIN = 10  # Those that settle it at any time. Env checkers also reset after equal stretches.
 
 
-class StepCap:
+class LoopLimit:
     def __init__(self) -> None:
         self.length = 0  # Of the longest episode so far.
         self.resets = 0  # At that length.

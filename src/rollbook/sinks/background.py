@@ -3,11 +3,11 @@
 import queue
 import threading
 import time
-from typing import Any
 
 from rollbook.sinks.update import About, Sink, Update
 
 MAX_WAITING_ROWS = 2_000_000
+BYTES_PER_ROW = 500
 OPEN_SECONDS = 10.0
 CLOSE_SECONDS = 30.0
 
@@ -22,10 +22,6 @@ class Background(Sink):
         self._error: Exception | None = None
         self._put = self._taken = 0
         self._status: str | None = None
-
-    @property
-    def name(self) -> str:
-        return type(self.sink).__name__
 
     def open(self, about: About) -> None:
         self._thread = threading.Thread(
@@ -61,39 +57,49 @@ class Background(Sink):
     def close(self) -> None:
         """Waits for as long as the sink makes progress."""
         self._queue.put(None)
-        taken = None
-        while self._thread.is_alive() and taken != self._taken:
-            taken = self._taken
+        progress = None
+        while self._thread.is_alive() and progress != self._progress():
+            progress = self._progress()
             self._thread.join(CLOSE_SECONDS)
-        if self._thread.is_alive():
+        if self._thread.is_alive() and not self._error:
             self._error = TimeoutError(f"it made no progress for {CLOSE_SECONDS:g} s")
         self._check()
+
+    def _progress(self) -> tuple[int, object]:
+        return self._taken, getattr(self.sink, "progress", None)
 
     def _check(self) -> None:
         if self._error:
             raise self._error
 
     def _serve(self, about: About) -> None:
-        sink: Any = self.sink
+        opened = not hasattr(self.sink, "open") or self._try("open", about)
+        self._opened.set()
+        if not opened:
+            return
+        while (item := self._queue.get()) is not None:
+            if not self._error:
+                self._try(*item)
+                self._taken += _size(item[1])
+        # Even one that has failed is closed, so that a tracker does not show the run as running.
+        if self._status:
+            self._try("set_status", self._status)
+        self._try("close")
+
+    def _try(self, method: str, *arguments: object) -> bool:
         try:
-            if hasattr(sink, "open"):
-                sink.open(about)
-            self._opened.set()
-            while (item := self._queue.get()) is not None and not self._error:
-                method, update = item
-                getattr(sink, method)(update)
-                self._taken += _size(update)
-            if self._status:
-                sink.set_status(self._status)
-            sink.close()
-        except Exception as error:  # noqa: BLE001 - It is raised again in the run's thread.
-            self._error = error
-            self._opened.set()
+            getattr(self.sink, method)(*arguments)
+        except BaseException as error:  # noqa: BLE001 - It is raised again in the run's thread.
+            plain = error if isinstance(error, Exception) else RuntimeError(repr(error))
+            self._error = self._error or plain
+            return False
+        return True
 
 
 def _size(update: Update) -> int:
     """In rows, with an allowance for the update itself."""
-    return 100 + len(update.episodes) + len(update.scalars.step)
+    media = sum(len(row.data) for row in update.media) // BYTES_PER_ROW
+    return 100 + len(update.episodes) + len(update.scalars.step) + media
 
 
 def bare(sink: Sink) -> Sink:

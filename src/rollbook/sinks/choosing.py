@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from rollbook.errors import InputError, unknown
-from rollbook.sinks.background import Background
+from rollbook.sinks.background import Background, bare
 from rollbook.sinks.csv import CsvSink, MonitorSink
 from rollbook.sinks.mlflow import MlflowSink
 from rollbook.sinks.update import Sink
-from rollbook.sinks.wandb import WandbSink
+from rollbook.sinks.wandb import WandbSink, syncs_tensorboard
 
 NAMED: dict[str, Callable[[], Sink]] = {
     "csv": CsvSink,
@@ -36,4 +36,5 @@ def chosen_sinks(sinks: Iterable[Sink | str] | str) -> list[Sink]:
 
 def with_implied_sinks(sinks: list[Sink]) -> list[Sink]:
     """With W&B as well, if the script has asked W&B to sync its TensorBoard files."""
-    return sinks
+    has_wandb = any(isinstance(bare(each), WandbSink) for each in sinks)
+    return sinks + chosen_sinks("wandb") if syncs_tensorboard() and not has_wandb else sinks

@@ -2,30 +2,39 @@
 
 import csv
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollbook.episodes.agents import AGENTS
+from rollbook.sinks.points import Points
 from rollbook.sinks.update import About, FileSink, Update
 
-HEADINGS = {"episodes": "episode,step,", "evaluations": "episode,step,", "scalars": "step,tag,"}
+HEADINGS = {
+    "episodes": "episode,step,",
+    "evaluations": "episode,step,",
+    "scalars": "step,tag,",
+    "curves": "step,tag,",
+}
+CURVE_COLUMNS = "step", "tag", "value", "time"
 
 
 class CsvSink(FileSink):
-    """`episodes.csv`, `evaluations.csv` and `scalars.csv`, by default in the run's `csv/`."""
+    """Episodes, evaluations, scalars and mean curves, by default in the run's `csv/`."""
 
     def __init__(self, folder: str | Path | None = None):
         self._folder = folder
         self._tables: dict[str, _Table] = {}
 
     def open(self, about: About) -> None:
-        folder = Path(self._folder or about.path / "csv")
+        self._points, where = Points(), _place(about, self._folder, "csv")
+        folder = where()
         # A folder outside the run may hold another run's files, which look like this one's.
         mark = folder / f".rollbook-{about.id}"
         ours = mark.exists() or (self._folder is None and about.attempt > 0)
         self._tables = {
-            name: _Table(folder / f"{name}.csv", heading if ours else None)
+            name: _Table(partial(_file_in, where, name), heading if ours else None)
             for name, heading in HEADINGS.items()
         }
         if not ours:
@@ -36,6 +45,11 @@ class CsvSink(FileSink):
         self._tables["scalars"].add(update.scalars._asdict())
         for evaluation in update.evaluations:
             self._tables["evaluations"].add(evaluation.episodes.rows)
+        points = self._points.summaries(update)
+        rows = [(step, *item, time) for step, time, values in points for item in values.items()]
+        if rows:
+            columns = map(list, zip(*rows, strict=True))
+            self._tables["curves"].add(dict(zip(CURVE_COLUMNS, columns, strict=True)))
 
 
 class MonitorSink(FileSink):
@@ -46,7 +60,7 @@ class MonitorSink(FileSink):
 
     def open(self, about: About) -> None:
         title = json.dumps({"t_start": about.started, "env_id": about.config.get("env")})
-        path, heading = Path(self._path or about.path / "monitor.csv"), f"#{title.split(',')[0]},"
+        path, heading = _place(about, self._path, "monitor.csv"), f"#{title.split(',')[0]},"
         self._table = _Table(path, heading, f"#{title}\nr,l,t\n")
         self._table.columns = ["r", "l", "t"]
 
@@ -55,9 +69,20 @@ class MonitorSink(FileSink):
         self._table.add({"r": episodes.returns, "l": episodes.lengths, "t": episodes["time"]})
 
 
+def _place(about: About, chosen: str | Path | None, name: str) -> Callable[[], Path]:
+    """The user's path, or else one in the run's folder, wherever that has been moved."""
+    fixed = Path(chosen).absolute() if chosen else None
+    return lambda: fixed or about.current_path / name
+
+
+def _file_in(folder: Callable[[], Path], name: str) -> Path:
+    return folder() / f"{name}.csv"
+
+
 class _Table:
-    def __init__(self, path: Path, heading: str | None, opening: str = ""):
+    def __init__(self, where: Callable[[], Path], heading: str | None, opening: str = ""):
         """A file that is empty or starts with `heading` is an earlier view of this run."""
+        path = where()
         path.parent.mkdir(parents=True, exist_ok=True)
         if heading and path.exists():
             with path.open("rb") as old:
@@ -66,7 +91,7 @@ class _Table:
                 path.unlink()
         with path.open("x", encoding="utf-8") as file:  # Never over somebody's file.
             file.write(opening)
-        self._path = path
+        self._where = where
         self.columns: list[str] = []
 
     def add(self, rows: Mapping[str, Any]) -> None:
@@ -76,21 +101,22 @@ class _Table:
         if new := [name for name in rows if name not in self.columns and name != AGENTS]:
             self._widen(new)
         cells = [_cells(rows[name]) if name in rows else [None] * count for name in self.columns]
-        with self._path.open("a", newline="", encoding="utf-8") as file:
+        with self._where().open("a", newline="", encoding="utf-8") as file:
             csv.writer(file, lineterminator="\n").writerows(zip(*cells, strict=True))
 
     def _widen(self, new: list[str]) -> None:
         self.columns += new
-        wider = self._path.with_suffix(".tmp")
+        path = self._where()
+        wider = path.with_suffix(".tmp")
         with (
-            self._path.open(newline="", encoding="utf-8") as old,
+            path.open(newline="", encoding="utf-8") as old,
             wider.open("w", newline="", encoding="utf-8") as file,
         ):
             rows, writer = csv.reader(old), csv.writer(file, lineterminator="\n")
             next(rows, None)
             writer.writerow(_cells(self.columns))
             writer.writerows(row + [""] * len(new) for row in rows)
-        wider.replace(self._path)
+        wider.replace(path)
 
 
 def _cells(values: Any) -> list[Any]:

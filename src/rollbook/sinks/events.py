@@ -4,6 +4,9 @@ import itertools
 import struct
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from pathlib import Path
+from time import time as unix_time
+from typing import BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -13,10 +16,21 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from rollbook.episodes.table import Array
 
+EVENT_FILES = "events.out.tfevents.*.rollbook"
 # An event opens with a key and 8 bytes of time, then a key and its step, at 7 bits a byte.
 _TIME, _STEP = slice(1, 9), 10
 _SHIFTS = 7 * np.arange(9, dtype=np.int64)
 _WIDER_FROM = 1 << _SHIFTS
+
+
+def new_event_file(folder: Path) -> BinaryIO:
+    """A file with a new name, as a running server reads a known one only from where it left off.
+
+    TensorBoard's Python loader follows only the file whose name sorts last. Other writers' names
+    go on with digits, so a letter keeps this one live beside theirs.
+    """
+    folder.mkdir(exist_ok=True)
+    return (folder / EVENT_FILES.replace("*", f"t{unix_time():.6f}")).open("wb")
 
 
 def opening_event(time: float) -> bytes:

@@ -1,9 +1,11 @@
 """Several sinks as one."""
 
+import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
 
+from rollbook.masking import masked_text
 from rollbook.sinks.background import bare
 from rollbook.sinks.update import About, Sink, Update
 
@@ -13,13 +15,16 @@ class Fanout(Sink):
 
     def __init__(self, sinks: Iterable[Sink] = ()):
         self._sinks = list(sinks)
+        self._failed: list[Sink] = []
+        self._title = "the run"
 
     @property
     def recalling(self) -> list[Sink]:
         """The sinks that take a reopened run's earlier rows."""
-        return [each for each in self._sinks if hasattr(bare(each), "recall")]
+        return _having("recall", self._sinks)
 
     def open(self, about: About) -> None:
+        self._title = about.title
         self._call(self._sinks, "open", about)
 
     def recall(self, update: Update) -> None:
@@ -29,19 +34,35 @@ class Fanout(Sink):
         self._call(self._sinks, "write", update)
 
     def close(self, status: str = "finished") -> None:
-        asking = [each for each in self._sinks if hasattr(bare(each), "set_status")]
-        self._call(asking, "set_status", status)
+        failed, self._failed = self._failed, []
+        self._call(_having("set_status", self._sinks), "set_status", status)
         self._call(self._sinks, "close")
+        for sink in failed:
+            with suppress(Exception):  # It has had its warning.
+                if hasattr(bare(sink), "set_status"):
+                    sink.set_status(status)  # type: ignore[attr-defined]
+                sink.close()
 
-    def _call(self, sinks: list[Sink], method: str, *arguments: Any) -> None:
+    def _call(self, sinks: list[Sink], method: str, *arguments: object) -> None:
         for sink in list(sinks):
             try:
                 getattr(sink, method)(*arguments)
             except Exception as error:  # noqa: BLE001
                 self._sinks.remove(sink)
-                name = getattr(sink, "name", type(sink).__name__)
-                warnings.warn(
-                    f"{name} failed and is turned off ({error!r}); "
-                    "the run folder still gets every row",
-                    stacklevel=1,
-                )
+                self._failed.append(sink)
+                self._warn(sink, error)
+
+    def _warn(self, sink: Sink, error: Exception) -> None:
+        # Python shows a text only once, so it names the run. A tracker's URI may hold a password.
+        message = (
+            f"{type(bare(sink)).__name__} failed and is turned off ({masked_text(repr(error))}); "
+            f"the folder of {self._title} still gets every row"
+        )
+        try:
+            warnings.warn(message, stacklevel=1)
+        except UserWarning:  # Warnings are errors, and this one would stop the writing thread.
+            print(message, file=sys.stderr)
+
+
+def _having(method: str, sinks: list[Sink]) -> list[Sink]:
+    return [each for each in sinks if hasattr(bare(each), method)]

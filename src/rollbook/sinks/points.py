@@ -2,15 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rollbook.episodes.summary import Summary
-from rollbook.sinks.update import Update
+from rollbook.episodes.table import RESERVED_NAMES, Array, Episodes, holds_text
+from rollbook.sinks.update import Evaluation, Scalars, Update
 
 RETURN_TAG, LENGTH_TAG = "charts/episodic_return", "charts/episodic_length"
 SHAPED_RETURN_TAG = "charts/episodic_shaped_return"
+NOTES_TAG = "rollbook/notes"
 _OURS = (
     *(RETURN_TAG, SHAPED_RETURN_TAG, LENGTH_TAG, "iteration/", "window/", "columns/"),
     *("eval/return_", "eval/shaped_return_", "eval/episodes", "eval/invalid_episodes"),
@@ -24,7 +29,22 @@ class Point(NamedTuple):
     values: dict[str, float]
 
 
-def summary_values(prefix: str, summary: Summary) -> dict[str, float]:
+def numeric_columns(episodes: Episodes) -> dict[str, Array]:
+    """The user's columns that hold numbers or flags, with NaN where an episode has no value."""
+    return {
+        name: values.astype(float)
+        for name, values in episodes.rows.items()
+        if name not in RESERVED_NAMES and not holds_text(values)
+    }
+
+
+def column_means(episodes: Episodes) -> dict[str, float]:
+    """Each over the episodes that have a value."""
+    known = {name: each[np.isfinite(each)] for name, each in numeric_columns(episodes).items()}
+    return {name: float(values.mean()) for name, values in known.items() if len(values)}
+
+
+def summary_values(prefix: str, summary: Summary, means: Mapping[str, float]) -> dict[str, float]:
     """With no episodes there is no mean, least of all a zero."""
     values: dict[str, float] = {}
     if summary.count:
@@ -32,6 +52,9 @@ def summary_values(prefix: str, summary: Summary) -> dict[str, float]:
         values = dict(
             zip(_summary_tags(prefix, summary.shaped), (*figures, summary.count), strict=True)
         )
+        for name, mean in means.items():
+            clashes = name in ("return", "shaped_return")
+            values[f"{prefix}/{'columns/' * clashes}{name}_mean"] = mean
     if summary.invalid:
         values[f"{prefix}/invalid_episodes"] = summary.invalid
     return values
@@ -43,47 +66,125 @@ def _summary_tags(prefix: str, shaped: bool) -> tuple[str, ...]:
     return f"{name}_mean", f"{name}_std", f"{name}_min", f"{name}_max", f"{prefix}/episodes"
 
 
-def logged_points(update: Update) -> Iterator[Point]:
-    """One point per call of `log`, then the summaries of iterations and evaluations."""
-    scalars = update.scalars
-    # A trainer's own curve under one of our tags would spoil ours, so it is moved.
-    moved = {tag: f"trainer/{tag}" for tag in set(scalars.tag) if tag.startswith(_OURS)}
-    tags = map(moved.get, scalars.tag, scalars.tag) if moved else scalars.tag
-    pairs = zip(tags, scalars.value, strict=True)
-    for (step, time), call in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):
-        yield Point(step, time, dict(itertools.islice(pairs, len(list(call)))))
-    for each in update.iterations:
-        if values := summary_values("iteration", each.summary):
+class IterationColumns:
+    """The columns' means over each iteration, whose episodes may come in several updates."""
+
+    def __init__(self) -> None:
+        self._totals: dict[int, dict[str, tuple[float, int]]] = {}  # Sums and counts.
+        self._unseen: set[str] = set()
+
+    def add(self, update: Update) -> list[dict[str, float]]:
+        """The means for each of the update's iterations."""
+        episodes, unseen = update.episodes, update.episodes.context.unseen
+        # If a key shows up later in the iteration, the episodes before it count with its default.
+        if len(episodes) and (columns := numeric_columns(episodes.with_defaults(unseen))):
+            self._count(episodes.rows.get("iteration", np.zeros(len(episodes), int)), columns)
+        self._unseen = set(unseen)
+        return [self._means(self._totals.pop(each.number, {})) for each in update.iterations]
+
+    def so_far(self) -> dict[str, float]:
+        """The means over the oldest iteration that is still open."""
+        return self._means(next(iter(self._totals.values()), {}))
+
+    def _means(self, totals: Mapping[str, tuple[float, int]]) -> dict[str, float]:
+        known = (item for item in totals.items() if item[0] not in self._unseen)
+        return {name: total / count for name, (total, count) in known if count}
+
+    def _count(self, iterations: Array, columns: Mapping[str, Array]) -> None:
+        numbers, places = np.unique(iterations, return_inverse=True)
+        totals = [self._totals.setdefault(number, {}) for number in numbers.tolist()]
+        for name, values in columns.items():
+            known = np.isfinite(values)
+            sums = np.bincount(places[known], values[known], len(totals)).tolist()
+            counts = np.bincount(places[known], minlength=len(totals)).tolist()
+            for each, total, count in zip(totals, sums, counts, strict=True):
+                before = each.get(name, (0.0, 0))
+                each[name] = before[0] + total, before[1] + count
+
+
+class Points:
+    """Turns a run's updates, in order, into the points of its curves."""
+
+    def __init__(self) -> None:
+        self._columns = IterationColumns()
+        self._tags: dict[str, str] = {}  # Where each logged tag is drawn.
+        self._evaluation_tags: set[str] = set()
+        self._cut = Counter[int]()  # By iteration.
+
+    def __call__(self, update: Update) -> list[Point]:
+        """One point per call of `log`, then the summaries of iterations and evaluations."""
+        summaries = self.summaries(update)
+        return [*self._logged(update.scalars), *summaries]
+
+    def summaries(self, update: Update) -> list[Point]:
+        points = []
+        excluded = update.episodes.excluded
+        if len(excluded) and "iteration" in excluded.rows:
+            self._cut.update(excluded["iteration"][excluded["reason"] == "cut"].tolist())
+        for each, means in zip(update.iterations, self._columns.add(update), strict=True):
             if each.lengths.mean:
-                values["iteration/length_mean"] = each.lengths.mean
-            yield Point(each.step, each.time, values)
-    for evaluation in update.evaluations:
-        summary = evaluation.episodes.summary()
-        # The episodes that did end are the short ones, so their mean is no score.
-        values = (
-            {"eval/cut_episodes": summary.cut} if summary.cut else summary_values("eval", summary)
-        )
-        if values:
-            yield Point(evaluation.step, evaluation.time, values)
+                means = {"length": each.lengths.mean, **means}
+            values = summary_values("iteration", each.summary, means)
+            if cut := self._cut.pop(each.number, 0):
+                values["iteration/cut_episodes"] = cut
+            if values:
+                points.append(Point(each.step, each.time, values))
+        for evaluation in update.evaluations:
+            if values := self._evaluation_values(evaluation):
+                points.append(Point(evaluation.step, evaluation.time, values))
+        return points
+
+    def _evaluation_values(self, evaluation: Evaluation) -> dict[str, float]:
+        episodes, summary = evaluation.episodes, evaluation.episodes.summary()
+        prefix = f"eval/{evaluation.curve}" if evaluation.curve else "eval"
+        if summary.cut:  # The episodes that did end are the short ones, so their mean is no score.
+            values: dict[str, float] = {f"{prefix}/cut_episodes": summary.cut}
+        else:
+            means = {"length": float(episodes.lengths.mean())} if len(episodes) else {}
+            values = summary_values(prefix, summary, means | column_means(episodes))
+        # These tags are not known in advance, so one that the trainer has used already stays its.
+        values = {
+            f"rollbook/{tag}" if self._tags.get(tag) == tag else tag: value
+            for tag, value in values.items()
+        }
+        self._evaluation_tags.update(values)
+        return values
+
+    def _logged(self, scalars: Scalars) -> Iterator[Point]:
+        for tag in set(scalars.tag).difference(self._tags):
+            # A trainer's own curve under one of our tags would spoil ours, so it is moved.
+            taken = tag.startswith(_OURS) or tag in self._evaluation_tags
+            self._tags[tag] = f"trainer/{tag}" if taken else tag
+        pairs = zip(map(self._tags.__getitem__, scalars.tag), scalars.value, strict=True)
+        for (step, time), call in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):
+            yield Point(step, time, dict(itertools.islice(pairs, len(list(call)))))
 
 
-class TrackerPoints:
+class TrackerPoints(Points):
     """What a network tracker is sent: exact summaries, and single episodes on request."""
 
     def __init__(self, episodes: bool):
+        super().__init__()
         self._episodes = episodes
         self._marked = False
 
-    def __call__(self, update: Update) -> Iterator[Point]:
-        episodes = update.episodes
+    def recall(self, update: Update) -> None:
+        """Count rows that an earlier attempt has sent, so that the open iteration is whole."""
+        self._marked = self._marked or bool(update.iterations)
+        super().__call__(update)
+
+    def __call__(self, update: Update) -> list[Point]:
+        episodes, points = update.episodes, []
         if self._episodes:
             tag = SHAPED_RETURN_TAG if episodes.context.shaped else RETURN_TAG
             columns = episodes.steps, episodes["time"], episodes.returns, episodes.lengths
             for step, time, total, length in zip(*(c.tolist() for c in columns), strict=True):
                 known = {} if math.isnan(length) else {LENGTH_TAG: length}
-                yield Point(step, time, {tag: total, **known})
+                points.append(Point(step, time, {tag: total, **known}))
         # A loop that marks no iterations still gets a curve: each episode is in one window.
         self._marked = self._marked or bool(update.iterations)
-        if not self._marked and (values := summary_values("window", episodes.summary())):
-            yield Point(update.step, update.time, values)
-        yield from logged_points(update)
+        if not self._marked and (
+            values := summary_values("window", episodes.summary(), column_means(episodes))
+        ):
+            points.append(Point(update.step, update.time, values))
+        return points + super().__call__(update)

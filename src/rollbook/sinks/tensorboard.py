@@ -2,16 +2,26 @@
 
 import itertools
 import shlex
+import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from time import time as unix_time
 
 import numpy as np
 
-from rollbook.episodes.table import RESERVED_NAMES, Episodes, holds_text
-from rollbook.sinks.events import as_records, labelled, opening_event, scalar_events, text_event
-from rollbook.sinks.points import LENGTH_TAG, RETURN_TAG, Point, logged_points
-from rollbook.sinks.update import About, FileSink, Update
+from rollbook.episodes.table import Episodes
+from rollbook.sinks.events import (
+    EVENT_FILES,
+    as_records,
+    labelled,
+    new_event_file,
+    opening_event,
+    scalar_events,
+    text_event,
+)
+from rollbook.sinks.media_events import EMBEDDINGS, MediaEvents
+from rollbook.sinks.points import LENGTH_TAG, NOTES_TAG, RETURN_TAG, Point, Points, numeric_columns
+from rollbook.sinks.update import About, FileSink, Text, Update
 
 POINTS_SERVED = 10_000_000
 SHAPED_LABEL = (
@@ -28,28 +38,41 @@ def tensorboard_command(folder: Path) -> str:
 
 
 def remove_events(folder: Path) -> None:
-    for file in folder.glob("events.out.tfevents.*.rollbook"):
+    """Remove the files that Rollbook derived. Those of another writer stay."""
+    shutil.rmtree(folder / EMBEDDINGS, ignore_errors=True)
+    for file in [*folder.glob(EVENT_FILES), *folder.glob(f"*/{EVENT_FILES}")]:
         file.unlink()
+        if file.parent != folder:
+            with suppress(OSError):
+                file.parent.rmdir()
 
 
 class TensorBoardSink(FileSink):
     """A point per episode at the episode's own step, as the server keeps one point per step."""
 
     def open(self, about: About) -> None:
-        folder, started = about.path / "tensorboard", about.started
-        folder.mkdir(exist_ok=True)
-        remove_events(folder)
-        self._started = started
+        def folder() -> Path:
+            return about.current_path / "tensorboard"
+
+        remove_events(folder())
+        self._started = about.started
+        self._points, self._media_events = Points(), MediaEvents(folder, about.started)
         self._last_steps: dict[str, int] = {}
-        # A running server reads a file of a known name only from where it left off.
-        self._file = (folder / f"events.out.tfevents.{unix_time():.6f}.rollbook").open("wb")
+        self._notes: tuple[str, ...] = ()
+        self._file = new_event_file(folder())
         self._named_shaped, self._last_episode = False, -1
-        self._write([opening_event(started)])
+        self._write([opening_event(about.started)])
 
     def write(self, update: Update) -> None:
-        events = self._episode_events(update.episodes) + self._point_events(logged_points(update))
-        for step, time, tag, text in update.texts:
+        events = self._episode_events(update.episodes) + self._point_events(self._points(update))
+        texts = list(update.texts)
+        if update.notes and tuple(update.notes) != self._notes:
+            self._notes = tuple(update.notes)
+            texts.append(Text(update.step, update.time, NOTES_TAG, "\n\n".join(self._notes)))
+        for step, time, tag, text in texts:
             events.append(text_event(tag, step, self._started + time, text))
+        for row in update.media:
+            events += self._media_events(row)
         self._write(events)
 
     def close(self) -> None:
@@ -76,11 +99,9 @@ class TensorBoardSink(FileSink):
                 events[index] = event
         if episodes.context.shaped and not self._named_shaped:
             self._named_shaped, events[0] = True, labelled(events[0], *SHAPED_LABEL)
-        for name, values in episodes.rows.items():
-            if name not in RESERVED_NAMES and not holds_text(values):
-                values, tag = values.astype(float), f"columns/{name}"
-                kept = ~np.isnan(values)
-                events += scalar_events((tag,), steps[kept], times[kept], values[kept, None])
+        for name, values in numeric_columns(episodes).items():
+            kept, tag = ~np.isnan(values), f"columns/{name}"
+            events += scalar_events((tag,), steps[kept], times[kept], values[kept, None])
         return events
 
     def _point_events(self, points: Iterable[Point]) -> list[bytes]:

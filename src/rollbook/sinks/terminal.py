@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import TextIO
 
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from rollbook.episodes.summary import Summary
 from rollbook.sinks.curve import Curve
+from rollbook.sinks.points import IterationColumns, column_means
 from rollbook.sinks.update import About, Sink, Update
 from rollbook.text import printable
 
@@ -28,7 +30,8 @@ class TerminalSink(Sink):
         self._curve = Curve(total_steps or 1)
         self._recent: deque[tuple[int, float]] = deque([(0, 0.0)], maxlen=SPEED_WINDOW)
         self._window = "return", Summary()
-        self._evaluation = ""
+        self._columns, self._means = IterationColumns(), dict[str, float]()
+        self._evaluations: dict[str, str] = {}  # The newest of each curve.
         self._printed = (0, -LINE_SECONDS)
         self._live: Live | None = None
 
@@ -45,9 +48,15 @@ class TerminalSink(Sink):
             self._recent.append((update.step, update.time))
         self._take_window(update)
         for evaluation in update.evaluations:
-            self._evaluation = f"{evaluation.episodes.summary()} at step {evaluation.step:,}"
+            name, episodes = (
+                printable(f"evaluation {evaluation.curve}".strip()),
+                evaluation.episodes,
+            )
+            summary = episodes.summary()
+            means = _means_text({} if summary.cut else column_means(episodes))
+            self._evaluations[name] = f"{summary} at step {evaluation.step:,}{means}"
             if not self._file.isatty():
-                self._print(f"evaluation: {self._evaluation}")
+                self._print(f"{name}: {self._evaluations[name]}")
         if self._file.isatty():
             self._curve.add(update.episodes)
             self._live = self._live or Live(console=Console(file=self._file), auto_refresh=False)
@@ -65,11 +74,18 @@ class TerminalSink(Sink):
     def _take_window(self, update: Update) -> None:
         """Show the newest iteration that ended an episode, or the whole run if none are marked."""
         name, summary = self._window
-        ended = [each for each in update.iterations if each.summary.count or each.summary.invalid]
-        if ended:
-            self._window = f"iteration {ended[-1].number:,}", ended[-1].summary
+        iterations = zip(update.iterations, self._columns.add(update), strict=True)
+        if ended := [
+            pair for pair in iterations if pair[0].summary.count or pair[0].summary.invalid
+        ]:
+            newest, self._means = ended[-1]
+            self._window = f"iteration {newest.number:,}", newest.summary
         elif name == "return":
             self._window = name, summary + update.episodes.summary()
+            self._means = self._columns.so_far()
+
+    def _window_text(self) -> str:
+        return f"{self._window[1]}{_means_text(self._means)}"
 
     def _progress(self) -> str:
         step = self._recent[-1][0]
@@ -84,18 +100,22 @@ class TerminalSink(Sink):
     def _print_progress(self) -> None:
         if self._recent[-1][0] > self._printed[0]:
             self._printed = self._recent[-1]
-            self._print(f"{self._progress()}  {self._window[0]}: {self._window[1]}")
+            self._print(f"{self._progress()}  {self._window[0]}: {self._window_text()}")
 
     def _print(self, line: str) -> None:
         print(line, file=self._file, flush=True)
 
     def _display(self) -> RenderableType:
         rows = Table.grid(padding=(0, 2))
-        rows.add_row(Text(self._window[0], "dim"), Text(str(self._window[1])))
-        if self._evaluation:
-            rows.add_row(Text("evaluation", "dim"), Text(self._evaluation))
+        rows.add_row(Text(self._window[0], "dim"), Text(self._window_text()))
+        for name, text in self._evaluations.items():
+            rows.add_row(Text(name, "dim"), Text(text))
         parts: list[RenderableType] = [Text(self._title, "bold")]
         if self._total:
             parts.append(Group(ProgressBar(self._total, self._recent[-1][0], width=56), Text()))
         curve = Text("\n".join(self._curve.lines()), "cyan", no_wrap=True)
         return Group(*parts, Text(self._progress()), rows, curve)
+
+
+def _means_text(means: Mapping[str, float]) -> str:
+    return "".join(f"  {printable(name)} {mean:.4g}" for name, mean in means.items())

@@ -90,6 +90,7 @@ class Sink(ABC):
     """One that has `recall(update)` is first given the rows that a reopened run has kept.
 
     One that has `set_status(status)` is told how the run ended, just before `close`.
+    One that takes long over an update shows that it is not stuck by raising its `progress`.
     """
 
     def open(self, about: About) -> None:  # noqa: B027 - Optional.

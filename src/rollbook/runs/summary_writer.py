@@ -5,6 +5,7 @@ once, in the caller's thread, since the caller may overwrite them.
 """
 
 import json
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,6 @@ from rollbook.digests import stored_value
 from rollbook.episodes.columns import encodable
 from rollbook.errors import InputError
 from rollbook.runs.folder import PathLike
-from rollbook.runs.logged import number
 from rollbook.runs.read import read
 from rollbook.sinks import media
 
@@ -98,18 +98,17 @@ class SummaryWriterMethods(ABC):
             name, hparam_domain_discrete = hparam_domain_discrete, None
         if not (isinstance(hparam_dict, Mapping) and isinstance(metric_dict, Mapping)):
             raise InputError("add_hparams takes a dict of hyperparameters and a dict of metrics")
-        hparams = _stored_hparams(hparam_dict)
+        for tag, value in metric_dict.items():
+            self.add_scalar(tag, value, global_step)  # It refuses what is no number.
         session = {
-            "hparams": hparams,
-            "metrics": {encodable(tag): number(tag, value) for tag, value in metric_dict.items()},
+            "hparams": _stored_hparams(hparam_dict),
+            "metrics": {tag: float(value) for tag, value in _plain(metric_dict).items()},
             "domains": {
                 key: [each for value in values for each in _stored_hparams({key: value}).values()]
                 for key, values in (hparam_domain_discrete or {}).items()
             },
         }
         self._add(run_name or name or "hparams", media.as_json("hparams", session), global_step)
-        for tag, value in metric_dict.items():
-            self.add_scalar(tag, value, global_step)
 
     def add_histogram(
         self,
@@ -327,14 +326,19 @@ class SummaryWriterMethods(ABC):
         self.add_custom_scalars({category: {title: ["Margin", tags]}})
 
 
-def _stored_hparams(hparams: Mapping[str, Any]) -> dict[str, float | str]:
-    """Masked, as the numbers and text that TensorBoard takes. It has no way to show None."""
-    given = {
-        key: value.item() if getattr(value, "shape", None) in ((), (1,)) else value
-        for key, value in hparams.items()
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With arrays of one number as numbers, and without None, which TensorBoard cannot show."""
+    return {
+        encodable(key): value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
+        for key, value in values.items()
         if value is not None
     }
+
+
+def _stored_hparams(hparams: Mapping[str, object]) -> dict[str, float | str]:
+    """Masked, as the numbers and text that TensorBoard takes."""
+    stored = cast(dict[str, object], stored_value(_plain(hparams)))
     return {
-        encodable(key): value if isinstance(value, int | float) else encodable(value)
-        for key, value in cast(dict[str, object], stored_value(given)).items()
+        key: value if isinstance(value, int | float) else encodable(value)
+        for key, value in stored.items()
     }

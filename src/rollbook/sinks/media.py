@@ -16,7 +16,7 @@ import math
 import wave
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -267,7 +267,7 @@ def embedding(
         raise InputError(f"mat must have shape [points, features], not {arrays['vectors'].shape}")
     count, metadata = len(arrays["vectors"]), dict[str, object]()
     if labels is not None:
-        items = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+        items: list[Any] = labels.tolist() if hasattr(labels, "tolist") else list(labels)
         rows = [list(map(str, item)) if header else [str(item)] for item in items]
         if len(rows) != count or any(len(row) != len(header or row) for row in rows):
             raise InputError(f"metadata must have {count} rows, as wide as any metadata_header")

@@ -12,6 +12,7 @@ WRITER += [("import rollbook", "from torch.utils.tensorboard import SummaryWrite
 UNDO = {
     "single_file_ppo": WRITER,
     "single_file_dqn": WRITER,
+    "single_file_resuming": [],
     "compiled_loop": [(r"rollbook\.raw_step.*", "None"), (r"rollbook\.record_seeds.*", "")],
     "with_sb3": [(r", callback=.*\)\)", ")")],
     "with_skrl": [(r"run = Run.*", ""), (r"run\.track", ""), (r"recorded\(PPO, run\)", "PPO")],

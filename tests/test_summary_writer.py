@@ -83,6 +83,7 @@ def test_tensorboard_shows_what_it_shows_for_a_summary_writer_also_after_a_resum
         with writer:
             log_everything(writer)
     theirs = shown("real")
+    del theirs["step1"]  # The timings that torch puts beside a graph, which are always empty.
     for _ in range(2):
         ours = shown("run/tensorboard")
         assert ours.keys() == theirs.keys()

@@ -108,7 +108,8 @@ class Points:
     def __init__(self) -> None:
         self._columns = IterationColumns()
         self._tags: dict[str, str] = {}  # Where each logged tag is drawn.
-        self._evaluation_tags: set[str] = set()
+        self._evaluation_tags: dict[str, str] = {}  # The same for the evaluations' tags.
+        self._first_logged: dict[str, float] = {}
         self._cut = Counter[int]()  # By iteration.
 
     def __call__(self, update: Update) -> list[Point]:
@@ -117,7 +118,9 @@ class Points:
         return [*self._logged(update.scalars), *summaries]
 
     def summaries(self, update: Update) -> list[Point]:
-        points = []
+        points, scalars = [], update.scalars
+        for tag in set(scalars.tag).difference(self._first_logged):
+            self._first_logged[tag] = scalars.time[scalars.tag.index(tag)]
         excluded = update.episodes.excluded
         if len(excluded) and "iteration" in excluded.rows:
             self._cut.update(excluded["iteration"][excluded["reason"] == "cut"].tolist())
@@ -142,19 +145,17 @@ class Points:
         else:
             means = {"length": float(episodes.lengths.mean())} if len(episodes) else {}
             values = summary_values(prefix, summary, means | column_means(episodes))
-        # These tags are not known in advance, so one that the trainer has used already stays its.
-        values = {
-            f"rollbook/{tag}" if self._tags.get(tag) == tag else tag: value
-            for tag, value in values.items()
-        }
-        self._evaluation_tags.update(values)
-        return values
+        # These tags are not known in advance, so one that the trainer has used first stays its.
+        for tag in values.keys() - self._evaluation_tags.keys():
+            taken = self._first_logged.get(tag, math.inf) <= evaluation.time
+            self._evaluation_tags[tag] = "rollbook/" * (taken and not tag.startswith(_OURS)) + tag
+        return {self._evaluation_tags[tag]: value for tag, value in values.items()}
 
     def _logged(self, scalars: Scalars) -> Iterator[Point]:
         for tag in set(scalars.tag).difference(self._tags):
             # A trainer's own curve under one of our tags would spoil ours, so it is moved.
-            taken = tag.startswith(_OURS) or tag in self._evaluation_tags
-            self._tags[tag] = f"trainer/{tag}" if taken else tag
+            taken = tag.startswith(_OURS) or self._evaluation_tags.get(tag) == tag
+            self._tags[tag] = "trainer/" * taken + tag
         pairs = zip(map(self._tags.__getitem__, scalars.tag), scalars.value, strict=True)
         for (step, time), call in itertools.groupby(zip(scalars.step, scalars.time, strict=True)):
             yield Point(step, time, dict(itertools.islice(pairs, len(list(call)))))

@@ -1,5 +1,6 @@
 """How much memory a replay buffer may take."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,9 +16,19 @@ def free_bytes() -> int:
         return int(stats["bytes_limit"] - stats["bytes_in_use"])
     free = [psutil.virtual_memory().available]
     with suppress(OSError):
-        own = CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
-        for group in (own, *own.parents):
+        for file in _limit_files():
             with suppress(OSError, ValueError):  # "max" is no limit.
-                limit = int((group / "memory.max").read_text())
-                free.append(limit - psutil.Process().memory_info().rss)
+                free.append(int(file.read_text()) - psutil.Process().memory_info().rss)
     return int(min(free))
+
+
+def _limit_files() -> Iterator[Path]:
+    """Of this process's cgroup and of those above it. A container sees its own as the root."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            if not controllers:  # Version 2 has one tree for all of them.
+                yield CGROUPS / group / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield CGROUPS / controllers / group / "memory.limit_in_bytes"

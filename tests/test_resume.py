@@ -189,7 +189,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_as_it_was(command):
     crash("ppo", "CartPole-v1", "run")
     again = "train", "ppo", "CartPole-v1", "--out", "run"
     assert "already holds a run" in refusal(*again)
-    assert "it has eval_every=96, not None" in refusal(*again, "--resume", "auto")
+    assert "it has rollout_steps=16, not 128" in refusal(*again, "--resume", "auto")
     assert "has trained for 192" in refusal("resume", "run", "--steps", "100")
     for path in Path("run/checkpoints").glob("*.npz"):
         path.write_text("")

@@ -16,6 +16,8 @@ PER_ATTEMPT = (
     *("steps", "checkpoint_every", "progress", "tensorboard", "sinks"),
     *("step_cap", "workers", "ray_address"),
 )
+# What the user permits in one call. They are never stored, nor read from a run.
+PERMISSIONS = ("allow_changes", "trust_code")
 ON_POLICY = ("ppo", "pg", "trpo")
 VALUE_BASED = ("dqn", "c51", "qdagger")
 SOFT = ("sac", "sac-ae")
@@ -76,6 +78,12 @@ class Settings(_RemembersGiven):
     resume: Literal["auto"] | None = setting(
         None, "With auto, a run that is in the folder goes on, or is left alone if it is done."
     )
+    allow_changes: bool = setting(
+        False, "Resume even if an env or your code has changed, and record that in the run."
+    )
+    trust_code: bool = setting(
+        False, "Run the code that someone else's run names, for a resume, init_from or teacher."
+    )
     init_from: str | None = setting(
         None, "A run or checkpoint file whose networks and normalisers to start from."
     )
@@ -109,6 +117,9 @@ class Settings(_RemembersGiven):
     )
 
     # Evaluation
+    eval_envs: Mapping[str, Any] = setting(
+        {}, "Held-out envs to evaluate in as well, each as name=ENV or name=ENV(key=value)."
+    )
     eval_every: int | None = setting(
         None, "Steps between evaluations. By default a tenth of the run; 0 for only the last.", 0
     )

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from rollbook.errors import InputError
-from rollbook.settings import ALGORITHMS, FIELDS
+from rollbook.settings import ALGORITHMS, FIELDS, PERMISSIONS
 
 METAVARS: dict[Any, str] = {str | None: "TEXT", Any: "NAME", FIELDS["resume"].type: "auto"}
+PAIRS = {"eval_envs": "NAME=ENV"}
 ENV_HELP = (
     "A Gymnasium id, my_env.py:MyEnv, package.module:make, or a name after envpool/, gymnax/, "
     "brax/ or playground/."
@@ -29,10 +30,12 @@ def add_settings(
         if field.metadata["only"] != ALGORITHMS:
             options["help"] += f" For {', '.join(field.metadata['only'])}."
         origin = get_origin(field.type)
-        if field.type is bool:
+        if name in PERMISSIONS:
+            options["action"] = "store_true"
+        elif field.type is bool:
             options["action"] = argparse.BooleanOptionalAction
         elif origin is Mapping:
-            options |= {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
+            options |= {"nargs": "+", "action": "extend", "metavar": PAIRS.get(name, "KEY=VALUE")}
         elif origin is tuple:
             options |= {"nargs": "+", "action": "extend", "metavar": "ITEM"}
         elif origin is Literal:
@@ -61,7 +64,8 @@ def _mapping(name: str, items: list[str]) -> dict[str, Any]:
         elif equals and not key.startswith("{"):
             mapping[key] = literal(value)
         else:
-            raise InputError(f"{name} takes KEY=VALUE pairs or one JSON object, not {item!r}")
+            pairs = PAIRS.get(name, "KEY=VALUE")
+            raise InputError(f"{name} takes {pairs} pairs or one JSON object, not {item!r}")
     return mapping
 
 

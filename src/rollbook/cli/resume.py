@@ -4,13 +4,18 @@ import argparse
 
 from rollbook.cli.flags import add_settings, given_settings
 from rollbook.cli.train import report
-from rollbook.settings import PER_ATTEMPT
+from rollbook.settings import PER_ATTEMPT, PERMISSIONS
+
+MAY_HOLD_SECRETS = "env_kwargs", "wrappers", "eval_envs"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="RUN")
-    add_settings(parser, PER_ATTEMPT, defaults=False)
-    parser.epilog = "A setting that is not given stays as the run had it."
+    add_settings(parser, (*PER_ATTEMPT, *PERMISSIONS, *MAY_HOLD_SECRETS), defaults=False)
+    parser.epilog = (
+        "A setting that is not given stays as the run had it. Secrets are not stored, so give "
+        "again any env argument, wrapper or held-out env that held one."
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

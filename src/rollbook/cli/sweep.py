@@ -1,11 +1,13 @@
 """Train algorithms × envs × settings × seeds. Run again, it does what is left."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from rollbook.cli.flags import add_settings, given_settings, literal
 from rollbook.cli.output import print_json, print_rows
 from rollbook.errors import InputError
+from rollbook.masking import masked
 from rollbook.settings import FIELDS, setting_name
 
 
@@ -37,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     out, planned = planned_runs(arguments.file, keywords)
     if arguments.list:
         if arguments.json:
-            print_json({"runs": [job._asdict() for job in planned]})
+            print_json({"runs": [masked(job._asdict()) for job in planned]})
         else:
             print_rows({str(number): job.path.name for number, job in enumerate(planned)})
         return 0
@@ -47,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json({"out": out, "runs": [outcome._asdict() for outcome in outcomes]})
     else:
         counts = (f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
-        errors = {outcome.path: outcome.error for outcome in outcomes}
+        errors = {Path(outcome.path).name: outcome.error for outcome in outcomes}
         print_rows({"runs": ", ".join(counts), "sweep": out})
         if any(errors.values()):
             print_rows(errors)

@@ -1,11 +1,14 @@
 """Train an agent, and record every episode in a run folder."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
-from rollbook.cli.output import print_json, print_rows
+from rollbook.cli.output import print_json, print_notes, print_rows
 from rollbook.settings import ALGORITHMS
+
+if TYPE_CHECKING:
+    from rollbook.training.attempt import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +30,12 @@ def run(arguments: argparse.Namespace) -> None:
     report(result, arguments.json)
 
 
-def report(result: Any, as_json: bool) -> None:
+def report(result: "Result", as_json: bool) -> None:
     from rollbook.sinks.tensorboard import tensorboard_command
 
     recent = result.episodes.last(100).summary()
     evaluation = None if result.evaluation is None else result.evaluation.summary()
+    evaluations = {name: each.summary() for name, each in result.evaluations.items()}
     events = result.run.folder.tensorboard
     command = tensorboard_command(events) if events.exists() else None
     if as_json:
@@ -43,6 +47,8 @@ def report(result: Any, as_json: bool) -> None:
                 "episodes": len(result.episodes),
                 "last_100": recent.to_dict(),
                 "evaluation": evaluation and evaluation.to_dict(),
+                "evaluations": {name: each.to_dict() for name, each in evaluations.items()},
+                "notes": result.run.state.notes,
                 "tensorboard": command,
             }
         )
@@ -53,6 +59,7 @@ def report(result: Any, as_json: bool) -> None:
         if done
         else f"at step {result.resumed_at or 0:,}"
     )
+    scores = {f"evaluation in {name}": each for name, each in evaluations.items()}
     print()
     print_rows(
         {
@@ -60,8 +67,9 @@ def report(result: Any, as_json: bool) -> None:
             "trained": f"{result.steps:,} steps, {len(result.episodes):,} episodes, "
             f"in {result.run.state.time:.1f} s",
             "last episodes": recent,
-            "evaluation": evaluation,
+            **(scores if "eval_envs" in result.run.config else {"evaluation": evaluation}),
             "run": result.path,
             "curves": command,
         }
     )
+    print_notes(result.run.state.notes)

@@ -12,6 +12,7 @@ from rollbook.envs.columns import over_repeats, value_at_reset
 from rollbook.envs.hooks import Hooks
 from rollbook.envs.protocol import HostEnvs, Start, Step
 from rollbook.envs.scoring import ScoreProbe
+from rollbook.envs.state import EnvState, State
 from rollbook.envs.wrappers import mask_method
 from rollbook.episodes.columns import Column, StepView
 from rollbook.episodes.scores import Reward
@@ -54,6 +55,9 @@ class SerialEnvs(HostEnvs):
         ] = {}  # Resets made ahead of time, and their seeds.
         self._reset_infos: dict[int, Any] = {}
         self.origins: list[Any] = [None] * len(envs)  # What each env's episode began from.
+        # For a resume: what each env offers, and had before that reset. See `keep_states`.
+        self._stateful: dict[int, EnvState] = {}
+        self.first_states: list[State | None] = [None] * len(envs)
         self._obs: list[Any] = [None] * len(envs)
         self._masks: list[Any] = [None] * len(envs)
         self._mask_methods = [mask_method(env) for env in envs]
@@ -62,13 +66,25 @@ class SerialEnvs(HostEnvs):
         self._next_seed = seed + self.num_envs if seed_each_episode else None
         return self.restart({index: seed + index for index in range(self.num_envs)})
 
-    def restart(self, origins: Mapping[int, Any]) -> Start:
+    def keep_states(self, states: Sequence[EnvState]) -> None:
+        """From now on, note each env's state before its resets, from which `replay` starts."""
+        self._stateful = {index: state for index, state in enumerate(states) if state}
+
+    def restart(
+        self, origins: Mapping[int, Any], states: Sequence[State | None] | None = None
+    ) -> Start:
         """Begin these envs' episodes, each from a seed or from a state of its generator."""
         for index, origin in origins.items():
             env, seeded = self.envs[index], isinstance(origin, int)
+            unused = self._obs[index] is None
+            if origin and not seeded and unused:
+                env.reset(seed=0)  # Some envs make their generator when first seeded.
+            if states is not None and index in self._stateful:
+                self._stateful[index].load(states[index])
+                self.first_states[index] = states[index]
+            elif not unused:
+                self.first_states[index] = self._state_of(index)
             if origin and not seeded:
-                if self._obs[index] is None:  # Some envs make their generator when first seeded.
-                    env.reset(seed=0)
                 env.unwrapped.np_random.bit_generator.state = origin
             seed, result = self._begun.pop(index, (None, None))
             obs, info = (
@@ -141,7 +157,7 @@ class SerialEnvs(HostEnvs):
                 return None
             seeded = seed is not None and isinstance(origin, int)
             seed = origin + self.num_envs * (not probe.partial) if seeded else None
-        state = _generator_state(env)
+        generator, state = _generator_state(env), self._state_of(index)
         result = env.reset(seed=seed)
         self._note_shaping(probe)
         if probe and probe.goes_on:
@@ -149,10 +165,14 @@ class SerialEnvs(HostEnvs):
         if self._columns:
             self._reset_infos[index] = dict(result[1])
         if not finishing:
-            self.origins[index], self._next_seed = state, None if seed is None else seed + 1
+            self.origins[index], self.first_states[index] = generator, state
+            self._next_seed = None if seed is None else seed + 1
         elif probe and not probe.partial:
             self._begun[index] = seed, result
         return result
+
+    def _state_of(self, index: int) -> State | None:
+        return self._stateful[index].save() if index in self._stateful else None
 
     def _note_shaping(self, probe: ScoreProbe | None) -> None:
         if probe and probe.shaped:
@@ -207,19 +227,19 @@ def _one_value(name: str, value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def replay(envs: SerialEnvs, saved: Mapping[str, Any], seed: int) -> tuple[Start, Array]:
+def replay(envs: SerialEnvs, saved: Mapping[str, Any]) -> Array:
     """Bring the envs back to the middle of their episodes, with no code for any one env.
 
-    Each gets the generator state that it had before its last reset, and the actions since. That is
-    exact even for MuJoCo, where copying the simulator's state is not. Every reward and the last
-    observation are checked, so an env with other sources of chance is found out.
+    Each gets the generator and the offered state that it had before its last reset, and the actions
+    since. That is exact even for MuJoCo, where copying the simulator's state is not. Every reward
+    and the last observation are checked, so an env with other sources of chance is found out.
 
-    Returns where the envs stand, and which go on. The others have begun anew, from `seed`.
+    Returns which envs have come back. The others must be restarted.
     """
     actions, rewards, ages = saved["actions"], saved["rewards"], saved["ages"]
-    same = ages <= len(rewards)
+    same: Array = ages <= len(rewards)
     try:
-        envs.restart(dict(enumerate(saved["origins"])))
+        envs.restart(dict(enumerate(saved["origins"])), saved.get("first_states"))
         for left in range(min(len(rewards), ages.max()), 0, -1):
             active = same & (ages >= left)
             step = envs.step(actions[-left], active)
@@ -230,4 +250,4 @@ def replay(envs: SerialEnvs, saved: Mapping[str, Any], seed: int) -> tuple[Start
             same &= (found == expected).reshape(len(same), -1).all(axis=1)
     except Exception:  # noqa: BLE001 - Off its old path, an env may well refuse the old actions.
         same[:] = False
-    return envs.restart({index: seed + index for index in np.flatnonzero(~same).tolist()}), same
+    return same

@@ -87,7 +87,7 @@ class Collector:
             self._follow_tracker()
 
     def saved(self) -> dict[str, Any]:
-        player = None if self._overplayed else self._player.saved()
+        player = None if self._overplayed and self.compiled else self._player.saved()
         return {"player": player, "rng": self._rng.bit_generator.state}
 
     def collect(self, actor: Actor, rows: int, size: int | None = None) -> Batch:

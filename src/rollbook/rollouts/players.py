@@ -1,6 +1,8 @@
 """Stepping an actor and a batch of host envs together, into [time, env] blocks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from rollbook.envs.batching import check_shapes
 from rollbook.envs.protocol import Envs, HostEnvs, Start, Step
 from rollbook.envs.serial import SerialEnvs, replay
+from rollbook.envs.state import EnvState, State, attribute_checksums
 from rollbook.episodes.devices import stack_to_host
 from rollbook.episodes.table import Array
 from rollbook.rollouts.history import History
@@ -98,31 +101,73 @@ class HostPlayer(Player):
         self.finishing_rows = 32 if envs.on_device else 256
         self._state: Any = None
         self._history: History | None = None
+        self._last_reset: dict[str, Any] = {}
+        self._in_episodes = False  # Or else no episode has begun, or all were played to their end.
+
+    @cached_property
+    def _env_states(self) -> list[EnvState]:
+        return [EnvState(env) for env in self._envs.originals]
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> None:
-        start = self._envs.reset(seed, seed_each_episode=seed_each_episode)
-        self._begin(actor, start)
         if seed_each_episode:  # Only training is ever resumed.
+            self._begin(actor, self._envs.reset(seed, seed_each_episode=True))
             self._history = None
+            return
+        if isinstance(self._envs, SerialEnvs):
+            self._envs.keep_states(self._env_states)
+        states = [state.save() for state in self._env_states]
+        self._begin(actor, self._envs.reset(seed))
+        attributes = attribute_checksums(self._envs.originals)
+        self._last_reset = {"seed": seed, "first_states": states, "attributes": attributes}
 
     def observations(self) -> Any:
         return self._obs
 
     def saved(self) -> Any:
+        envs, saved = self._envs, {"states": [state.save(warn=True) for state in self._env_states]}
+        if not self._in_episodes:  # All that can be checked then is that the last reset repeats.
+            return saved | self._last_reset
         if not self._history:
-            return None
-        assert isinstance(self._envs, SerialEnvs)
-        own = {"obs": tree_leaves(self._obs), "memory": self._state, "starts": self._starts}
-        return {**self._history.saved(), "origins": self._envs.origins, **own}
+            return saved
+        assert isinstance(envs, SerialEnvs)
+        # Just after a reset, an env may still hold what its last step left, and will overwrite.
+        stepped = [env for env, age in zip(envs.envs, self._history.ages, strict=True) if age]
+        return {
+            **saved,
+            **self._history.saved(),
+            "origins": envs.origins,
+            "first_states": envs.first_states,
+            "attributes": attribute_checksums(stepped or envs.envs),
+            "obs": tree_leaves(self._obs),
+            "memory": self._state,
+            "starts": self._starts,
+        }
 
     def restore(self, actor: Actor, saved: Any, seed: int) -> Array:
-        if not (isinstance(self._envs, SerialEnvs) and "origins" in (saved or ())):
+        envs, saved = self._envs, saved or {}
+        if "origins" in saved and isinstance(envs, SerialEnvs):
+            return self._replay(envs, actor, saved, seed)
+        if "seed" not in saved:
+            self._load(saved.get("states"))
             return super().restore(actor, saved, seed)
-        start, continued = replay(self._envs, saved, seed)
+        self._load(saved["first_states"])
+        anew = super().restore(actor, saved, saved["seed"])
+        self._load(saved["states"])
+        return anew
+
+    def _load(self, states: Sequence[State] | None) -> None:
+        for env, state in zip(self._env_states, states or (), strict=False):
+            env.load(state)
+
+    def _replay(self, envs: SerialEnvs, actor: Actor, saved: Any, seed: int) -> Array:
+        envs.keep_states(self._env_states)
+        continued = replay(envs, saved)
+        self._load(saved.get("states"))
+        start = envs.restart({index: seed + index for index in np.flatnonzero(~continued).tolist()})
         self._begin(actor, start._replace(starts=saved["starts"] | ~continued))
         assert self._history is not None
         self._history.restore(saved, continued)
-        self._state = saved["memory"]
+        self._state, self._in_episodes = saved["memory"], True
         return ~continued
 
     def _begin(self, actor: Actor, start: Start) -> None:
@@ -130,13 +175,13 @@ class HostPlayer(Player):
         actor.check_mask(self._mask)
         self._state = actor.initial_state(self.num_envs)
         self._starts: Any = np.ones(self.num_envs, bool) if start.starts is None else start.starts
-        self._checked = False
+        self._checked = self._in_episodes = False
         self._history = History(self.num_envs) if isinstance(self._envs, SerialEnvs) else None
 
     def play(self, actor: Actor, noise: Any, wanted: Array | None, samples: bool) -> Trace:
         envs, obs, mask, state = self._envs, self._obs, self._mask, self._state
         active = None if envs.on_device else wanted
-        played = []
+        played, self._in_episodes = [], wanted is None
         if wanted is not None:  # The envs are then reset before they play again.
             self._history = None
         for draw in noise:

@@ -13,11 +13,13 @@ from rollbook.text import printable
 def described(outcome: Outcome) -> str:
     if outcome.error:
         return f"failed: {outcome.error}"
-    text, scored = f"{outcome.status}, {outcome.steps:,} steps", outcome.evaluation
-    if scored and scored["cut"]:
-        text += ", and an evaluation episode never ended"
-    elif scored and scored["count"]:
-        text += f", evaluation {scored['mean']:.6g} over {scored['count']} episodes"
+    text, evaluations = f"{outcome.status}, {outcome.steps:,} steps", outcome.evaluations or {}
+    for name, scored in evaluations.items():
+        where = f" in {name}" if len(evaluations) > 1 else ""
+        if scored["cut"]:
+            text += f", and an evaluation episode{where} never ended"
+        elif scored["count"]:
+            text += f", evaluation{where} {scored['mean']:.6g} over {scored['count']} episodes"
     return text
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rollbook.errors import RollbookError
+from rollbook.masking import masked_text, secrets_in
 from rollbook.sinks.update import About, Sink, Update
 from rollbook.sweeps.plan import Job
 
@@ -21,6 +22,7 @@ class Outcome(NamedTuple):
     steps: int = 0
     evaluation: dict[str, Any] | None = None  # The last one's summary.
     error: str | None = None
+    evaluations: dict[str, dict[str, Any]] | None = None  # The same for every env, by name.
 
 
 class ShareDone(Sink):
@@ -46,13 +48,19 @@ def run_job(job: Job, tell: Callable[[float], None] | None = None) -> Outcome:
     try:
         result = train(job.algorithm, job.env, **settings)
     except RollbookError as error:
-        return Outcome(str(job.path), "failed", error=str(error))
+        return failure(job, str(error))
     except Exception as error:  # noqa: BLE001 - One run's fault must not stop the others.
         traceback.print_exc()
-        return Outcome(str(job.path), "failed", error=repr(error))
-    summary = None if result.evaluation is None else result.evaluation.summary().to_dict()
+        return failure(job, repr(error))
+    scores = {name: each.summary().to_dict() for name, each in result.evaluations.items()}
     status = "skipped" if result.resumed_at == result.steps else "trained"
-    return Outcome(str(job.path), status, result.steps, summary)
+    first = next(iter(scores.values()), None)
+    return Outcome(str(job.path), status, result.steps, first, None, scores)
+
+
+def failure(job: Job, error: str) -> Outcome:
+    error = masked_text(error.replace(str(job.path), job.path.name), secrets_in(list(job)))
+    return Outcome(str(job.path), "failed", error=error)
 
 
 def serve() -> None:
@@ -60,12 +68,17 @@ def serve() -> None:
     reports, lock = os.fdopen(os.dup(sys.stdout.fileno()), "w"), threading.Lock()
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever an env prints.
 
-    def send(message: Any) -> None:
+    orphaned = False
+
+    def send(message: float | Outcome) -> None:
+        nonlocal orphaned
         try:
             with lock:
                 print(json.dumps(message), file=reports, flush=True)
         except BrokenPipeError:  # The sweep was killed. The run takes a checkpoint, and ends too.
-            os.kill(os.getpid(), signal.SIGTERM)
+            if not orphaned:  # A second signal would not wait for that.
+                orphaned = True
+                os.kill(os.getpid(), signal.SIGTERM)
 
     for line in sys.stdin:
         send(run_job(Job(*ast.literal_eval(line)), send))

@@ -7,10 +7,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
-from rollbook.sweeps.job import Outcome
+from rollbook.sweeps.job import Outcome, failure
 from rollbook.sweeps.plan import Job
 
 Tell = Callable[[Job, float | Outcome], None]
@@ -30,12 +30,19 @@ def run_locally(jobs: list[Job], width: int, tell: Tell) -> None:
     # Each process has cores of its own, since thread pools that share them slow each other down.
     slots = [_Slot(usable[number % len(usable) :: width]) for number in range(width)]
     with ThreadPoolExecutor(width) as threads:
+        futures = []
         try:
-            for future in [threads.submit(slot.work, waiting, tell) for slot in slots]:
+            futures += [threads.submit(slot.work, waiting, tell) for slot in slots]
+            for future in futures:
                 future.result()
         finally:
-            for slot in slots:
-                slot.stop()
+            while True:
+                # A second signal is passed on too, so that a run whose env hangs obeys it.
+                with suppress(KeyboardInterrupt, SystemExit):
+                    for slot in slots:
+                        slot.stop()
+                    wait(futures)
+                    break
 
 
 class _Slot:
@@ -84,9 +91,6 @@ class _Slot:
                 return True
             tell(job, message)
         if (status := process.wait()) != 130 and not self._stopped:
-            tell(
-                job,
-                Outcome(str(job.path), "failed", error=f"its process ended with status {status}"),
-            )
+            tell(job, failure(job, f"its process ended with status {status}"))
         self._stopped |= status == 130  # Ctrl-C reaches it before it reaches the sweep.
         return False

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rollbook.sweeps.job import Outcome, run_job
+from rollbook.sweeps.job import Outcome, failure, run_job
 from rollbook.sweeps.local import Tell
 from rollbook.sweeps.plan import Job
 from rollbook.workers.cluster import connected
@@ -27,13 +27,12 @@ def run_on_ray(jobs: list[Job], width: int, tell: Tell, address: str, out: Path)
             try:
                 tell(job, ray.get(done))
             except ray.exceptions.RayError as error:
-                tell(job, Outcome(str(job.path), "failed", error=str(error)))
+                tell(job, failure(job, str(error)))
 
 
 def _run_there(job: Job, mark: str, folder: Path) -> Outcome:
     if not Path(mark).exists():  # The run would lie on that node's own disk, and be lost.
-        error = f"{job.path.parent} is not on a disk that the node shares"
-        return Outcome(str(job.path), "failed", error=error)
+        return failure(job, f"{job.path.parent} is not on a disk that the node shares")
     if folder.is_dir():  # For the names of the user's modules and files.
         os.chdir(folder)
     return run_job(job, lambda _: None)

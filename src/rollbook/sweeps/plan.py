@@ -4,15 +4,17 @@ import itertools
 import math
 import re
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.errors import InputError
+from rollbook.masking import masked
 from rollbook.references import is_literal, remembered, without_folders
 from rollbook.settings import applies
 from rollbook.training.configure import checked_settings
+from rollbook.training.remembering import without_paths
 
 MAX_RUNS = 100_000
 MAX_NAME = 120
@@ -56,7 +58,7 @@ def plan(
         base = {name: value for name, value in fixed.items() if applies(name, algorithm)}
         for values in itertools.product(*own.values()):
             varied = dict(zip(own, values, strict=True))
-            path = str(out / f"{_name(algorithm, env, varied)}-seed{seed}")
+            path = str(_folder(out, algorithm, env, varied, seed))
             job = Job(algorithm, env, base | varied | {"seed": seed, "out": path, "resume": "auto"})
             if jobs.setdefault(path.lower(), job) != job:
                 raise InputError(f"two different runs would both be called {Path(path).name}")
@@ -108,11 +110,23 @@ def _seeds(seeds: Any) -> Sequence[int]:
     return found
 
 
-def _name(algorithm: str, env: str, varied: dict[str, Any]) -> str:
+def _folder(out: Path, algorithm: str, env: str, varied: dict[str, Any], seed: int) -> Path:
+    """Its name shows no secret and no folders. Its checksum still tells two paths apart."""
+
+    def name(code: list[str], values: dict[str, Any], shown: Callable[[str], str]) -> str:
+        parts = [*code, *(f"{key}={text(value)}" for key, value in values.items())]
+        short = list(map(shown, parts))
+        for texts in (parts, short):
+            texts[1] = texts[1].replace("/", "-")
+        full = "-".join(parts)
+        safe = re.sub(r"[^\w.=+-]+", "_", "-".join(short), flags=re.ASCII)[:MAX_NAME]
+        checksum = "" if safe == full else f"-{zlib.crc32(full.encode()):08x}"
+        return f"{safe}{checksum}-seed{seed}"
+
     def text(value: Any) -> str:
         return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
-    parts = [without_folders(algorithm), without_folders(env).replace("/", "-")]
-    full = "-".join([*parts, *(f"{name}={text(value)}" for name, value in varied.items())])
-    safe = re.sub(r"[^\w.=+-]+", "_", full, flags=re.ASCII)[:MAX_NAME]
-    return safe if safe == full else f"{safe}-{zlib.crc32(full.encode()):08x}"
+    code = [without_folders(algorithm), without_folders(env)]
+    older = name(code, varied, str)  # As 0.3.0 named it.
+    new = name(masked(code), masked(varied), without_paths)
+    return out / (older if older != new and (out / older).is_dir() else new)

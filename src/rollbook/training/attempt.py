@@ -2,33 +2,37 @@
 
 import dataclasses
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollbook import trust
 from rollbook.algorithms.catalogue import Algorithm
+from rollbook.envs.identity import identify
 from rollbook.episodes.columns import keyed_by_name
+from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError, RollbookError, RunExistsError, require
+from rollbook.networks.policy import Policy
 from rollbook.networks.torso import encoder_for
-from rollbook.references import remembered, without_folders
 from rollbook.rollouts.collector import Collector, player_for
+from rollbook.runs.identity import Identity, describe_code
 from rollbook.runs.moving import PLACE
+from rollbook.runs.read import RunData, read
 from rollbook.runs.run import Run
 from rollbook.settings import Settings
 from rollbook.sinks.choosing import chosen_sinks
 from rollbook.sinks.terminal import TerminalSink
-from rollbook.training import checks, setup
+from rollbook.training import checkpoints, checks, resume, setup
 from rollbook.training.caching import keep_compiled_programs
 from rollbook.training.configure import configure
 from rollbook.training.loop import Callback, Loop, Position
-from rollbook.training.opening import Opening
-from rollbook.training.remembering import env_config_of, stored_config
-from rollbook.training.resuming import Resumption, Stored, UnusableError
+from rollbook.training.remembering import env_config_of, named_by_user, short_name, stored_config
+from rollbook.training.resume import Resumption, Stored, UnusableError
 from rollbook.training.saver import Saver
 from rollbook.training.stopping import StopRequest
 from rollbook.training.tuned import SIGHTS, sight_of
@@ -37,121 +41,206 @@ NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 @dataclass
-class Attempt:
+class Result:
+    path: Path
+    steps: int
+    policy: Policy  # The last one, taking the best action.
+    evaluation: Episodes | None  # Of that policy, in the env that picks `best`.
+    resumed_at: int | None = None  # The step that this attempt began from. `steps`, if it was done.
+    evaluations: dict[str, Episodes] = field(default_factory=dict)  # In every env, by name.
+
+    @cached_property
+    def run(self) -> RunData:
+        return read(self.path)
+
+    @property
+    def episodes(self) -> Episodes:
+        """Every finished training episode."""
+        return self.run.episodes
+
+
+class Request(NamedTuple):
+    """What to train."""
+
     algorithm: Algorithm
     env: Any
     eval_env: Any
-    given: dict[str, Any]
+    given: dict[str, Any]  # The settings that the user chose.
     callback: Callback | None
-    folder: Callable[[], Path]  # Called only once all is checked, as it may make one.
-    stored: Stored | None
+    from_run: bool = False  # Whether a stored run, and not the user, named the first three.
 
-    def __call__(self, last: Resumption | None) -> Loop:
-        """Returns the loop, when it has ended."""
-        stop_request = StopRequest()
+
+class Attempt:
+    def __init__(
+        self,
+        request: Request,
+        folder: Callable[[], Path],
+        stored: Stored | None = None,
+        own: Mapping[str, Any] | None = None,
+    ):
+        """`folder` is called only once all is checked. `own` are settings kept from `stored`."""
+        self._request, self._folder, self._stored, self._own = request, folder, stored, own or {}
+        self._stop_request = StopRequest()
+        self._changes: list[str] = []
+
+    def __call__(self) -> Result:
         try:
-            with ExitStack() as stack:
-                loop = self._train(last, stop_request, stack)
+            with self._stop_request.watched(), ExitStack() as stack:
+                self._open_envs(stack)
+                result = self._resume(self._stored) if self._stored else self._train(None)
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise
             raise RollbookError(f"{error.strerror}; make room, then resume the run") from None
-        stop_request.obey()
-        return loop
+        self._stop_request.obey()
+        return result
 
-    def settings(self, sight: str = SIGHTS[0]) -> Settings:
-        first_steps = self.stored.first_steps if self.stored else None
-        return configure(self.algorithm, self.env, self.given, sight, first_steps)
+    def _configure(self, sight: str = SIGHTS[0]) -> Settings:
+        algorithm, env, _, given, *_ = self._request
+        return configure(algorithm, env, given, sight, self._own)
 
-    def _train(self, last: Resumption | None, stop_request: StopRequest, stack: ExitStack) -> Loop:
-        algorithm, settings = self.algorithm, self.settings()
-        env_config, sinks = env_config_of(self.env, settings), chosen_sinks(settings.sinks)
-        at = self._position(last, settings)
+    def _open_envs(self, stack: ExitStack) -> None:
+        """They show which task this is, and so which settings apply and which run it is."""
+        (algorithm, env, eval_env, given, *_), stored = self._request, self._stored
+        settings = self._configure()
+        self._env_config, self._sinks = env_config_of(env, settings), chosen_sinks(settings.sinks)
+        self._init_from = None
+        if settings.init_from is not None and not (stored and stored.checkpoint):
+            self._init_from = checkpoints.load(settings.init_from)
         keep_compiled_programs()
         maker = setup.EnvMaker(settings, stack)
-        envs = maker.for_training(env_config)
-        observations = setup.observation_space(envs, settings, last)
-        algorithm.check_suits(observations, envs.action_space)
-        sight = sight_of(encoder_for(observations, settings.network))
-        settings = self.settings(sight)
-        settings = dataclasses.replace(settings, num_envs=envs.num_envs)
-        config = stored_config(algorithm.name, self.env, settings, self.eval_env)
-        evaluator = maker.evaluator(env_config, self.eval_env, envs)
-        if evaluator and evaluator.envs is envs:
-            settings = dataclasses.replace(settings, eval_every=0)
+        usual = stored.config["num_envs"] if stored else None
+        self._envs = envs = maker.for_training(self._env_config, usual)
+        self._env_identity = identify(envs)
+        self._eval_envs = maker.for_evaluation(self._env_config, eval_env, envs)
 
+        # Stored weights go on reading the observations as they did when they were trained.
+        self._observations = envs.observation_space
+        if self._init_from:
+            self._observations = self._init_from.encoder.view_of(envs.observation_space)
+        if not stored:
+            algorithm.check_suits(self._observations, envs.action_space)
+        self._sight = sight_of(encoder_for(self._observations, settings.network))
+        self._settings = dataclasses.replace(self._configure(self._sight), num_envs=envs.num_envs)
+        self._config = stored_config(algorithm.name, env, self._settings, eval_env)
+        self._config |= resume.record_of_choices(given, stored)
+        teacher = None if isinstance(settings.teacher, str) else settings.teacher
+        self._code = [algorithm.own, self._settings.network, teacher]
+
+    def _resume(self, stored: Stored) -> Result:
+        settings, (algorithm, env, _, given, _, from_run) = self._settings, self._request
+        # The first weights are not read again, so their file may have changed since.
+        code = describe_code(self._code, self._config | {"init_from": None})
+        identity = Identity.of(self._config, code, [self._env_identity])
+        self._changes = stored.check_same(
+            identity, self._config, self._envs, self._eval_envs, allow=settings.allow_changes
+        )
+        if not from_run:
+            stored.warn_of_kept_settings(
+                self._own, given, configure(algorithm, env, given, self._sight)
+            )
+        if not stored.is_done(settings, evaluates=bool(self._eval_envs)):
+            return resume.from_last_good(stored, self._train)
+        stored.warn_of_old_scores(self._changes)
+        checkpoint = checkpoints.load(stored.folder.path)
+        at, policy = Position.of(checkpoint.about), checkpoint.trusted_policy(settings.network)
+        return _result(stored.folder.path, at, policy, {}, at.step)
+
+    def _train(self, last: Resumption | None) -> Result:
+        settings, stored, (algorithm, env, *_) = self._settings, self._stored, self._request
+        at = stored.position(last.checkpoint.about, settings) if stored and last else Position()
+        name, sinks = short_name(env), list(self._sinks)
+        if settings.progress:
+            sinks.append(TerminalSink(f"{short_name(algorithm.name)} on {name}", settings.steps))
+        with ExitStack() as stack:
+            begun = self._begin(last, stack)
+            stack.enter_context(self._stop_request.listening())
+            run = self._open_run(last, tensorboard=settings.tensorboard, sinks=sinks)
+            # Some faults of an env show only at its first step.
+            kept = run.attempt or begun.offline
+            stack.callback(lambda: None if run.step or kept else run.folder.discard())
+            stack.enter_context(run)
+            envs, columns = self._envs, keyed_by_name(self._env_config.columns)
+            tracker = run.tracker(
+                envs.num_envs,
+                columns=columns,
+                reward=lambda: envs.reward,
+                continues=bool(last),
+                env=self._env_identity,
+            )
+            collector = Collector(begun.parts.player, tracker, begun.parts.play_rng)
+            collector.cut(begun.cut)
+            saver = Saver(run, settings.checkpoint_every, at.step, last and last.name)
+            if stored:
+                goes_on = not at.stopped and settings.steps - at.step >= envs.num_envs
+                resume.roll_back_best(run, saver, last, self._eval_envs)
+                resume.put_on_record(run, self._changes, begun.inexact if goes_on else None)
+            callback, stop_request = self._request.callback, self._stop_request
+            loop = Loop(name, begun.parts, collector, run, callback, stop_request, saver, at)
+            if begun.offline:
+                run.log(begun.offline())
+                loop.save(must=False)
+            loop.train()
+        resumed_at = run.first_step if stored else None
+        return _result(run.path, at, loop.policy, loop.evaluations, resumed_at)
+
+    def _begin(self, last: Resumption | None, stack: ExitStack) -> setup.Beginning:
+        """Make the learner, and bring it and the envs to the first step."""
+        algorithm, settings, envs = self._request.algorithm, self._settings, self._envs
+        observations = self._observations
+        if last:
+            observations = last.checkpoint.encoder.view_of(envs.observation_space)
+        algorithm.check_suits(observations, envs.action_space)
+        if any(each.evaluator.envs is envs for each in self._eval_envs.values()):
+            settings = dataclasses.replace(settings, eval_every=0)
         learner_for = partial(setup.make_learner, algorithm, settings, actions=envs.action_space)
         learner = learner_for(observations)
-        init_rng, play_rng, learn_rng = np.random.default_rng(settings.seed).spawn(3)
+        init_rng, *rngs = np.random.default_rng(settings.seed).spawn(3)
         state = learner.init(init_rng, envs.num_envs)
         actor = learner.policy(state)
         checks.check_size(settings, envs, actor)
-        if evaluator and evaluator.envs is not envs:
-            checks.check_evaluation_envs(envs, evaluator.envs, actor)
+        for name, each in self._eval_envs.items():
+            if each.evaluator.envs is not envs:
+                with setup.naming_the_env(name):
+                    checks.check_evaluation_envs(envs, each.evaluator.envs, actor)
         # After a wide policy acts in NumPy, its idle threads would spin on the learner's cores.
         stack.enter_context(require("threadpoolctl", "train").threadpool_limits(1, "blas"))
         player = player_for(envs, actor)
-        opening = Opening(learner, player, settings, play_rng, learn_rng)
-        begun = opening.restored(state, last) if last else opening.fresh(state, envs, learner_for)
+        parts = setup.Parts(settings, learner, state, envs, player, self._eval_envs, *rngs)
+        if last:
+            return resume.restore(parts, last)
+        return setup.begin(parts, self._init_from, learner_for)
 
-        name = without_folders(remembered(self.env))
-        if settings.progress:
-            sinks.append(
-                TerminalSink(f"{without_folders(algorithm.name)} on {name}", settings.steps)
-            )
-        stack.enter_context(stop_request.listening())
-        run = self._open(config, last, tensorboard=settings.tensorboard, sinks=sinks)
-        # Some faults of an env show only at its first step.
-        kept = run.attempt or begun.offline
-        stack.callback(lambda: None if run.step or kept else run.folder.discard())
-        stack.enter_context(run)
-        columns = keyed_by_name(env_config.columns)
-        tracker = run.tracker(
-            envs.num_envs, columns=columns, reward=lambda: envs.reward, continues=bool(last)
-        )
-        collector = Collector(player, tracker, play_rng)
-        collector.cut(begun.cut)
-        saver = Saver(run.folder, settings.checkpoint_every, at.step, last and last.name)
-        parts = (
-            begun.learner,
-            begun.state,
-            envs,
-            collector,
-            evaluator,
-            run,
-            learn_rng,
-            self.callback,
-        )
-        loop = Loop(name, settings, *parts, stop_request, saver, at)
-        if begun.offline:
-            run.log(begun.offline())
-            loop.save(must=False)
-        loop.train()
-        return loop
-
-    def _position(self, last: Resumption | None, settings: Settings) -> Position:
-        if last is None or self.stored is None:
-            return Position()
-        about = last.checkpoint.about
-        at = Position(*(about[field.name] for field in dataclasses.fields(Position)))
-        if settings.steps < min(at.step, self.stored.steps):
-            raise InputError(f"steps={settings.steps:,}, but the run has trained for {at.step:,}")
-        at.stopped &= settings.steps <= self.stored.steps
-        return at
-
-    def _open(self, config: dict[str, Any], last: Resumption | None, **outputs: Any) -> Run:
-        path = self.folder()
-        config = config | {PLACE: str(path.absolute())}
-        if self.stored is None:
-            return Run(path, config, **outputs)
-        self.stored.check_unchanged()  # Making the envs took time, and held no lock.
+    def _open_run(self, last: Resumption | None, **outputs: Any) -> Run:
+        path, request = self._folder(), self._request
+        place = {PLACE: str(path.absolute())}
+        named = named_by_user(self._config, request.given, with_code=not request.from_run)
+        trust.remember(named | place)
+        config = self._config | place
+        open_run = partial(Run, path, config, code=self._code, **outputs)
+        if self._stored is None:
+            return open_run()
+        self._stored.check_unchanged()  # Making the envs took time, and held no lock.
         if last is None:
-            return Run(path, config, resume="restart", **outputs)
+            return open_run(resume="restart")
         try:
-            run = Run(path, config, resume=last.snapshot.data["run"], **outputs)
+            run = open_run(resume=last.snapshot.data["run"])
         except RunExistsError:
             raise
         except InputError as error:
             raise UnusableError(str(error).partition(";")[0]) from None
         last.warn_of_faults()
         return run
+
+
+def _result(
+    path: Path,
+    at: Position,
+    policy: Policy,
+    evaluations: dict[str, Episodes],
+    resumed_at: int | None,
+) -> Result:
+    if not evaluations and at.evaluated_step:
+        evaluations = resume.last_evaluations(read(path), at)
+    first = next(iter(evaluations.values()), None)
+    return Result(path, at.step, policy, first, resumed_at, evaluations)

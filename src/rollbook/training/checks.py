@@ -33,6 +33,8 @@ def check_evaluation_envs(training: Envs, evaluation: Envs, policy: Policy) -> N
 
 
 def check_nothing_needs_evaluation(settings: Settings, why_not: str) -> None:
+    if settings.eval_envs:
+        raise InputError(f"eval_envs cannot take effect: {why_not}")
     if settings.eval_every:
         raise InputError(f"eval_every={settings.eval_every} cannot take effect: {why_not}")
     if settings.target_return is not None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from rollbook.algorithms.catalogue import Algorithm
 from rollbook.episodes.columns import parse_columns
 from rollbook.errors import InputError, unknown
-from rollbook.settings import FIELDS, Settings, applies, setting_name
+from rollbook.settings import ENV_SETTINGS, FIELDS, Settings, applies, setting_name
 from rollbook.text import parse_number
 from rollbook.training.tuned import SIGHTS, presets, tomllib
 
@@ -22,20 +22,21 @@ def configure(
     env: Any,
     given: Mapping[str, Any],
     sight: str = SIGHTS[0],
-    first_steps: int | None = None,
+    own: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """`given` is what `checked_settings` returned. `first_steps` is as a resumed run began."""
+    """`given` is what `checked_settings` returned. A resumed run's `own` win over presets."""
     values: dict[str, Any] = {}
     options = {name for name, value in given.items() if value} | set(given.get("env_kwargs", ()))
     for table in presets(algorithm.like or "", env, sight, options):
         values |= {name: _checked(name, value) for name, value in table.items()}
     # A preset gives way where it would leave no time to learn, or a worker with no env.
     usual = Settings(**values)
-    steps = first_steps or given.get("steps", usual.steps)
-    values["learning_starts"] = min(usual.learning_starts, steps // 2)
+    values["learning_starts"] = min(usual.learning_starts, given.get("steps", usual.steps) // 2)
     values["num_envs"] = usual.num_envs and max(usual.num_envs, given.get("workers", 0))
-    env_kwargs = {**values.get("env_kwargs", {}), **given.get("env_kwargs", {})}
-    return Settings(**{**values, **given, "env_kwargs": env_kwargs})
+    values |= own or {}
+    merged = ("env_kwargs", "eval_envs")
+    tables = {name: {**values.get(name, {}), **given.get(name, {})} for name in merged}
+    return Settings(**{**values, **given, **tables})
 
 
 def checked_settings(
@@ -105,10 +106,27 @@ def _checked(name: str, value: Any) -> Any:
         return _FLAGS[str(value).lower()]
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fspath(value)
+    if name == "eval_envs" and isinstance(value, Mapping):
+        return {key: _held_out(key, source) for key, source in value.items()}
     if origin is Mapping and isinstance(value, Mapping):
         return dict(value)
     wanted = {bool: "true or false", str: "text"}.get(kind, "a table of names and values")
     raise InputError(f"{name} must be {wanted}, not {value!r}")
+
+
+def _held_out(name: object, source: object) -> dict[str, Any]:
+    """One of `eval_envs` as a table, whether it was given as one or as an env alone."""
+    if not isinstance(name, str) or not name.strip() or name.count("(") != name.count(")"):
+        raise InputError(f"each of eval_envs needs a name, as in icy=ENV, not {name!r}")
+    if not isinstance(source, Mapping):
+        source = {"env": source}
+    table = {setting_name(str(key)): value for key, value in source.items()}
+    for key in sorted(table.keys() - {"env", *ENV_SETTINGS}):
+        raise unknown(f"option of the evaluation env {name}:", key, ("env", *ENV_SETTINGS))
+    env = table.get("env", "")
+    if not (isinstance(env, str) or callable(env) or hasattr(env, "step")):
+        raise InputError(f"the evaluation env {name} must be a name, a function or an env")
+    return {key: value if key == "env" else _checked(key, value) for key, value in table.items()}
 
 
 def _number(name: str, kind: type, value: Any) -> Any:

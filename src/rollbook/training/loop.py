@@ -1,37 +1,30 @@
 """The one training loop: collect, update, record. It serves every algorithm and kind of env."""
 
 import shlex
-import warnings
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from rollbook.algorithms.learner import Learner
-from rollbook.envs.protocol import MAX_SEED, Envs, first_seed
+from rollbook.envs.protocol import MAX_SEED
 from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.errors import NonFiniteError
 from rollbook.networks.policy import Policy
 from rollbook.rollouts.batch import Batch, Rollout
 from rollbook.rollouts.collector import Collector
-from rollbook.rollouts.evaluate import Evaluator
-from rollbook.rollouts.policies import action_mode
 from rollbook.runs.run import Run
-from rollbook.settings import Settings
 from rollbook.training import checkpoints
+from rollbook.training.evaluation import column_of, score_of
 from rollbook.training.faults import bad_input, bad_scalar
 from rollbook.training.saver import Saver, crossed
+from rollbook.training.setup import Parts
 from rollbook.training.stopping import StopRequest
 
-EVALUATION_STREAM = 2
 APPROXIMATE_TIMEOUTS = (
     "Timeouts were bootstrapped approximately, from the last observation seen, since the env gave "
     "no final one."
 )
-SHORT_STEP_CAP = 2_000  # For evaluations on the way, once an episode has passed `step_cap`.
 
 
 @dataclass
@@ -42,11 +35,16 @@ class Iteration:
     step: int
     summary: Summary  # Of exactly the episodes that ended in this iteration.
     scalars: dict[str, float]
-    evaluation: Episodes | None
+    evaluations: dict[str, Episodes]  # By name. Empty unless this iteration was evaluated.
     policy: Policy
     run: Run
     batch: Batch
     stopped: bool = False
+
+    @property
+    def evaluation(self) -> Episodes | None:
+        """The one that picks `best`."""
+        return next(iter(self.evaluations.values()), None)
 
     @cached_property
     def rollout(self) -> Rollout:
@@ -70,31 +68,34 @@ class Position:
     evaluated_step: int = 0
     stopped: bool = False  # By a callback or a target, before the last step.
     masked: bool = False  # Whether the envs give action masks.
+    evaluations: dict[str, int] = field(default_factory=dict)  # The last ones' numbers, by name.
+
+    @classmethod
+    def of(cls, about: Mapping[str, Any]) -> "Position":
+        """From a checkpoint's description."""
+        return cls(**{each.name: about[each.name] for each in fields(cls) if each.name in about})
 
 
-@dataclass
 class Loop:
-    name: str
-    settings: Settings
-    learner: Learner
-    state: Any
-    envs: Envs
-    collector: Collector
-    evaluator: Evaluator | None
-    run: Run
-    rng: np.random.Generator
-    callback: Callback | None
-    stop_request: StopRequest
-    saver: Saver
-    at: Position
-
-    def __post_init__(self) -> None:
-        self.evaluation: Episodes | None = None
-        self._best = checkpoints.best_mean(self.run.folder)
+    def __init__(
+        self,
+        name: str,
+        parts: Parts,
+        collector: Collector,
+        run: Run,
+        callback: Callback | None,
+        stop_request: StopRequest,
+        saver: Saver,
+        at: Position,
+    ):
+        self.name, self.collector, self.run, self.callback = name, collector, run, callback
+        self.stop_request, self.saver, self.at = stop_request, saver, at
+        self.settings, self.learner, self.state = parts.settings, parts.learner, parts.state
+        self.envs, self.eval_envs, self.rng = parts.envs, parts.eval_envs, parts.learn_rng
+        self.evaluations: dict[str, Episodes] = {}  # The last in each env.
+        self._best = checkpoints.best_mean(run.folder)
         self._next_batch: Batch | None = None
         self._between_iterations = True
-        self._endless = False  # Whether an evaluation has been cut.
-        self._longest = 0  # Of the evaluation episodes that ended.
 
     @property
     def policy(self) -> Policy:
@@ -120,13 +121,16 @@ class Loop:
     def save(self, *, must: bool) -> None:
         """Only between iterations do the learner, the envs and the rows all agree."""
         snapshot = self._snapshot if self._between_iterations else None
-        self.saver.save(self.policy, self.state, asdict(self.at), snapshot, must=must)
+        digests = {name: each.evaluator.identity.digest for name, each in self.eval_envs.items()}
+        about = asdict(self.at) | {"attempt": self.run.attempt, "eval_envs": digests}
+        self.saver.save(self.policy, self.state, about, snapshot, must=must)
 
     def _snapshot(self) -> tuple[dict[str, Any], Any]:
         data = {
             "run": self.run.state_dict(),
             "collector": self.collector.saved(),
             "rng": self.rng.bit_generator.state,
+            "eval_states": {name: each.saved_states() for name, each in self.eval_envs.items()},
         }
         if (replay := getattr(self.learner, "replay", None)) is None:
             return data, ()
@@ -148,7 +152,7 @@ class Loop:
         self.collector.count()
         every = settings.steps // 10 if settings.eval_every is None else settings.eval_every
         last = self._rows_left() <= 0
-        evaluate = self.evaluator and (last or crossed(every, at.evaluated_step, run.step))
+        evaluate = self.eval_envs and (last or crossed(every, at.evaluated_step, run.step))
         save = self.saver.due(run.step)
         # A device can play on while the host reads results, unless the loop might pause here.
         pause = last or evaluate or save or self.callback or self.stop_request.signal
@@ -166,13 +170,13 @@ class Loop:
         if self.envs.approximate_timeouts:
             run.add_note(APPROXIMATE_TIMEOUTS)
 
-        evaluation = self._evaluate(last=last) if evaluate else None
+        evaluations = self._evaluate(last=last) if evaluate else {}
         target = settings.target_return
-        score = None if evaluation is None else _score(evaluation)
+        score = score_of(next(iter(evaluations.values()))) if evaluations else None
         at.stopped = score is not None and target is not None and score >= target
         at.iterations += 1
         if self.callback:
-            seen = run.step, run.end_iteration(), scalars, evaluation, self.policy, run, batch
+            seen = run.step, run.end_iteration(), scalars, evaluations, self.policy, run, batch
             self._between_iterations = True
             self.callback(iteration := Iteration(at.iterations - 1, *seen))
             at.stopped |= iteration.stopped
@@ -197,42 +201,27 @@ class Loop:
         used = int(batch.transitions.valid.nonzero()[0][-1]) + 1
         return batch.resized(1 << (used - 1).bit_length())
 
-    def _evaluate(self, *, last: bool) -> Episodes | None:
-        settings, at = self.settings, self.at
-        if self.evaluator is None:
-            return None
-        policy = self.policy.with_mode(deterministic=settings.eval_deterministic)
-        # The same start states every time, and other ones than `rollbook eval` uses by default.
-        seed = first_seed(settings.seed, EVALUATION_STREAM)
-        cap = settings.step_cap
-        if self._endless and not last:
-            cap = min(cap, max(SHORT_STEP_CAP, 2 * self._longest))
-        played = self.evaluator.play(policy, settings.eval_episodes, seed, cap)
-        self._longest = int(played.lengths.max(initial=self._longest))
-        if played.summary().cut and (last or not self._endless):
-            self._endless = True
-            warnings.warn(
-                f"the evaluation at step {at.step:,} has no score, as an episode was cut after "
-                f"{cap:,} steps; max_episode_steps gives the env a time limit",
-                stacklevel=1,
-            )
-        self.evaluation = self.run.add_evaluation(played, action_mode(policy, None))
-        at.evaluated_step, score = self.run.step, _score(played)
+    def _evaluate(self, *, last: bool) -> dict[str, Episodes]:
+        """In every env. Only the first has a say in `best`, so the others stay held out."""
+        if not self.eval_envs:
+            return {}
+        policy, at = self.policy.with_mode(deterministic=self.settings.eval_deterministic), self.at
+        played = [
+            each.evaluate(policy, self.run, self.settings, last=last)
+            for each in self.eval_envs.values()
+        ]
+        self.evaluations = {str(column_of(each, "eval_name")): each for each in played}
+        at.evaluations = {n: column_of(each, "evaluation") for n, each in self.evaluations.items()}
+        at.evaluated_step, score = self.run.step, score_of(played[0])
         if score is not None and score >= self._best:
-            summary = played.summary().to_dict()
+            summary = played[0].summary().to_dict()
             about = {"step": at.step, "iterations": at.iterations, "evaluation": summary}
             if self.saver.save_best(self.policy, self.state, about):
                 self._best = score
-        return self.evaluation
+        return self.evaluations
 
     def _stopped(self, fault: str) -> NonFiniteError:
         return NonFiniteError(
             f"training on {self.name} stopped: {fault}; the last good checkpoint, from step "
             f"{self.at.step:,}, is in {self.run.folder.checkpoints}"
         )
-
-
-def _score(evaluation: Episodes) -> float | None:
-    """The mean return, unless it would leave out episodes that are invalid or cut."""
-    summary = evaluation.summary()
-    return None if summary.invalid or summary.cut else summary.mean

@@ -1,15 +1,33 @@
-"""How a run remembers its env, so that it can be built again."""
+"""How a run remembers its envs and its settings, so that they can be built again."""
 
 import ast
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollbook.envs.config import EnvConfig
 from rollbook.episodes.columns import Column, parse_columns
 from rollbook.errors import InputError
-from rollbook.references import is_literal, remembered
+from rollbook.masking import is_masked, masked_text
+from rollbook.references import is_literal, remembered, without_folders
 from rollbook.runs.folder import RunFolder
-from rollbook.settings import FIELDS, Settings, applies
+from rollbook.settings import ENV_SETTINGS, FIELDS, PERMISSIONS, Settings, applies
+from rollbook.training.evaluation import held_out_config
+
+Config = Mapping[str, Any]
+AS_BEFORE = 'call rollbook.train as before, with resume="auto" (or --resume auto)'
+OTHER_ENV = "pass --env, or use rollbook.evaluate in Python"
+_FOLDERS = re.compile(r"""(?<![^\s'"=(,\[])(~|[A-Za-z]:)?[/\\]([^/\\'"]*[/\\])*""")
+
+
+def short_name(code: object) -> str:
+    """For folders and displays: with no secret, and with files by their last names."""
+    return without_paths(masked_text(without_folders(remembered(code))))
+
+
+def without_paths(text: str) -> str:
+    """With each absolute path cut down to its last name."""
+    return _FOLDERS.sub("", text)
 
 
 def env_config_of(env: Any, settings: Settings) -> EnvConfig:
@@ -24,73 +42,148 @@ def stored_config(algorithm: str, env: Any, settings: Settings, eval_env: Any) -
         name: f"{column.source}:{column.reduce}" if isinstance(column.source, str) else "<function>"
         for name, column in parse_columns(settings.columns).items()
     }
+    names = (name for name in FIELDS if applies(name, algorithm))
+    held_out = {name: _stored_options(table) for name, table in settings.eval_envs.items()}
     return {
         "algorithm": algorithm,
         "env": remembered(env),
         **({} if eval_env is None else {"eval_env": remembered(eval_env)}),
-        **{name: value for name, value in vars(settings).items() if applies(name, algorithm)},
+        **{n: getattr(settings, n) for n in names if n not in (*PERMISSIONS, "eval_envs")},
+        **({"eval_envs": held_out} if held_out else {}),
         "network": remembered(settings.network),
         **({} if settings.teacher is None else {"teacher": _teacher(settings.teacher)}),
-        "wrappers": [remembered(wrapper) for wrapper in settings.wrappers],
         "columns": columns,
         "sinks": [s if isinstance(s, str) else type(s).__name__ for s in settings.sinks],
-        # JSON has no tuples and no integer keys, so the arguments are also kept as Python literals.
-        "env_literals": {
+        **_stored_options({"wrappers": settings.wrappers, "env_kwargs": settings.env_kwargs}),
+    }
+
+
+def _stored_options(options: Config) -> dict[str, Any]:
+    stored = {key: value for key, value in options.items() if key != "env_kwargs"}
+    if "env" in options:
+        stored["env"] = remembered(options["env"])
+    if "wrappers" in options:
+        stored["wrappers"] = list(map(remembered, options["wrappers"]))
+    if "env_kwargs" in options:
+        # JSON has no tuples and no integer keys, so the arguments are kept as Python literals.
+        stored["env_literals"] = {
             key: repr(value) if is_literal(value) else f"<{type(value).__name__}>"
-            for key, value in settings.env_kwargs.items()
-        },
-    }
-
-
-def stored_settings(config: Mapping[str, Any], but: Collection[str]) -> dict[str, Any]:
-    """The run's settings as `train` takes them, leaving out those that the caller has."""
-    ways_back: dict[str, Callable[[Any], Any]] = {
-        "network": by_name,
-        "teacher": by_name,
-        "wrappers": lambda wrappers: list(map(by_name, wrappers)),
-        "columns": lambda columns: {name: by_name(spec) for name, spec in columns.items()},
-        "sinks": lambda sinks: [name for name in sinks if name.islower()],  # Not objects' classes.
-        "env_kwargs": lambda _: {
-            key: ast.literal_eval(by_name(text)) for key, text in config["env_literals"].items()
-        },
-    }
-    names = (config.keys() & FIELDS.keys()) - set(but)
-    return {name: ways_back.get(name, lambda same: same)(config[name]) for name in names}
-
-
-def by_name(text: Any) -> Any:
-    if isinstance(text, str) and text.startswith("<"):
-        raise InputError(
-            f"the run was made with {text}, which cannot be built again by name; "
-            'call rollbook.train as before, with resume="auto"'
-        )
-    return text
+            for key, value in options["env_kwargs"].items()
+        }
+    return stored
 
 
 def _teacher(teacher: Any) -> str:
     return str(RunFolder(teacher).path) if isinstance(teacher, str) else remembered(teacher)
 
 
-def stored_env_config(config: Mapping[str, Any]) -> EnvConfig:
+def not_given(config: Config, given: Config) -> dict[str, Any]:
+    """A stored config, less what the user has given this time."""
+    rest = {key: value for key, value in config.items() if key not in (*given, "env_kwargs")}
+    for key, name in (("env_literals", "env_kwargs"), ("eval_envs", "eval_envs")):
+        rest[key] = {k: v for k, v in config.get(key, {}).items() if k not in given.get(name, ())}
+    return rest
+
+
+def named_by_user(config: Config, given: Config, *, with_code: bool) -> dict[str, Any]:
+    """The rest of it, and perhaps its algorithm and its envs."""
+    names = (*given, *("algorithm", "env", "eval_env") * with_code)
+    named = {key: value for key, value in config.items() if key in names}
+    held_out = {name: config["eval_envs"][name] for name in given.get("eval_envs", ())}
+    return named | {"env_kwargs": given.get("env_kwargs", {}), "eval_envs": held_out}
+
+
+def stored_settings(config: Config) -> dict[str, Any]:
+    """The settings in a stored config, as `train` takes them. Nothing is imported."""
+    ways_back: dict[str, Callable[[Any], Any]] = {
+        "network": by_name,
+        "teacher": by_name,
+        "columns": lambda columns: {name: by_name(spec) for name, spec in columns.items()},
+        "sinks": lambda sinks: [name for name in sinks if name.islower()],  # Not objects' classes.
+        "eval_envs": lambda tables: {
+            name: _options_of(table, _again("eval_envs", f"{name}=...", f"{{{name!r}: ...}}"))
+            for name, table in tables.items()
+        },
+    }
+    names = config.keys() & FIELDS.keys() - {*PERMISSIONS, *ENV_SETTINGS}
+    settings = {name: ways_back.get(name, lambda same: same)(config[name]) for name in names}
+    return settings | _options_of({key: config[key] for key in config.keys() - {"env"}})
+
+
+def _options_of(stored: Config, advice: str | None = None) -> dict[str, Any]:
+    """The way back from `_stored_options`."""
+    options = {key: stored[key] for key in ("max_episode_steps", "action_repeat") if key in stored}
+    if "env" in stored:
+        options["env"] = by_name(stored["env"], advice or AS_BEFORE)
+    if "wrappers" in stored:
+        again = advice or _again("wrappers", "...", "[...]")
+        options["wrappers"] = [by_name(wrapper, again) for wrapper in stored["wrappers"]]
+    if "env_literals" in stored:
+        options["env_kwargs"] = {
+            key: _argument(key, text, advice) for key, text in stored["env_literals"].items()
+        }
+    return options
+
+
+def _argument(key: str, text: str, advice: str | None) -> object:
+    advice = advice or _again("env_kwargs", f"{key}=...", f"{{{key!r}: ...}}")
+    if is_masked({key: text}):
+        raise InputError(f"the env argument {key} holds a secret, so it is not stored; {advice}")
+    try:
+        return ast.literal_eval(by_name(text, advice))
+    except InputError:
+        raise
+    except (ValueError, SyntaxError):
+        raise InputError(f"the run's env argument {key} is damaged; {advice}") from None
+
+
+def _again(setting: str, in_shell: str, in_python: str) -> str:
+    flag = setting.replace("_", "-")
+    return f"give it again, with --{flag} {in_shell} (in Python, {setting}={in_python})"
+
+
+def by_name(text: Any, advice: str = AS_BEFORE) -> Any:
+    if isinstance(text, str) and text.startswith("<"):
+        raise InputError(
+            f"the run was made with {text}, which cannot be built again by name; {advice}"
+        )
+    if is_masked(text):
+        raise InputError(f"the secret in {short_name(text)} is not stored; {advice}")
+    return text
+
+
+def stored_env_config(config: Config, env_kwargs: Config | None = None) -> EnvConfig:
+    """`env_kwargs` are laid over the stored ones, which brings back those that were secrets."""
     if "env_literals" not in config:
         raise InputError("this run was not trained by Rollbook, so it names no env; pass --env")
-    for text in (config["env"], *config["wrappers"], *config["env_literals"].values()):
+    by_name(config["env"], OTHER_ENV)
+    return _training_env(config, env_kwargs or {})
+
+
+def stored_eval_envs(config: Config, env_kwargs: Config | None = None) -> dict[str, EnvConfig]:
+    """A run's held-out envs by name, with `env_kwargs` laid over their own. It may import them."""
+    found, given = {}, {"env_kwargs": env_kwargs or {}}
+    for name, stored in config.get("eval_envs", {}).items():
+        by_name(stored.get("env", config["env"]), OTHER_ENV)
+        table = _options_of(not_given(stored, given), OTHER_ENV)
+        again = given["env_kwargs"].keys() & stored.get("env_literals", ())
+        table["env_kwargs"] |= {key: given["env_kwargs"][key] for key in again}
+        found[name] = held_out_config(_training_env(config, given["env_kwargs"]), table)
+    return found
+
+
+def _training_env(config: Config, env_kwargs: Config) -> EnvConfig:
+    rest = not_given(config, {"env_kwargs": env_kwargs})
+    env = rest.pop("env")
+    for text in (*rest["wrappers"], *rest["env_literals"].values()):
         if text.startswith("<"):
-            raise InputError(
-                f"the run's env was made with {text}, which cannot be built again by name; "
-                "pass --env, or use rollbook.evaluate in Python"
-            )
-    return EnvConfig(
-        config["env"],
-        {key: ast.literal_eval(text) for key, text in config["env_literals"].items()},
-        config["wrappers"],
-        config["max_episode_steps"],
-        config["action_repeat"],
-        stored_columns(config),
-    )
+            by_name(text, OTHER_ENV)
+    options = _options_of(rest)
+    options["env_kwargs"] |= env_kwargs
+    return EnvConfig(env, **options, columns=stored_columns(config))
 
 
-def stored_columns(config: Mapping[str, Any]) -> Mapping[str, Column]:
+def stored_columns(config: Config) -> Mapping[str, Column]:
     """The columns of a run that Rollbook trained, less those that were functions."""
     specs = config["columns"] if "env_literals" in config else {}
     return parse_columns({name: spec for name, spec in specs.items() if not spec.startswith("<")})

@@ -6,16 +6,23 @@ import uuid
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from rollbook.errors import InputError, RollbookError
 from rollbook.networks.policy import Policy
 from rollbook.runs.folder import RunFolder, replacing
+from rollbook.runs.run import Run
 from rollbook.training import checkpoints, snapshots
 from rollbook.training.checkpoints import RESUMABLE
 
 SECONDS = 60
 MAX_SHARE = 0.02  # Of a run's time. A large replay buffer is saved less often.
+# In checkpoints/ until there is one to resume from, so that their loss can be told from that.
+NONE_YET = "none-yet"
+BEST = "best"  # A snapshot's copy of that checkpoint, for a run that is rolled back to it.
 
 
 def crossed(every: int, since: int, now: int) -> bool:
@@ -23,12 +30,20 @@ def crossed(every: int, since: int, now: int) -> bool:
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, every: int | None, step: int, resumed_from: str | None):
+    def __init__(self, run: Run, every: int | None, step: int, resumed_from: str | None):
         # Only a `latest` that is known to serve may replace the one before it.
         self._latest_serves = resumed_from == "latest"
-        self._folder, self._every, self._step = folder, every, step
+        self._run, self._every, self._step = run, every, step
         self._next_time = time.monotonic() + SECONDS
         self._saved: dict[str, Any] | None = None
+        if resumed_from is None:
+            with suppress(OSError):
+                self._folder.checkpoints.mkdir(exist_ok=True)
+                (self._folder.checkpoints / NONE_YET).touch()
+
+    @property
+    def _folder(self) -> RunFolder:
+        return self._run.folder  # It follows a run that is moved.
 
     def due(self, step: int) -> bool:
         if self._every is None:
@@ -47,29 +62,52 @@ class Saver:
         """Write `latest`. Unless it `must`, a full disk costs this checkpoint and not the run."""
         if about == self._saved:
             return
-        began, folder = time.monotonic(), self._folder
+        began = time.monotonic()
         name = snapshot and f"step-{about['step']}-{uuid.uuid4().hex[:8]}.npz"
-        try:
+
+        def write() -> None:
             if snapshot:
-                snapshots.write(folder.checkpoints / str(name), *snapshot())
+                data, pieces = snapshot()
+                if best := self._best():
+                    pieces = chain(pieces, [(BEST, np.frombuffer(best, np.uint8))])
+                snapshots.write(self._folder.checkpoints / str(name), data, pieces)
             if self._latest_serves:
                 self._keep_previous()
-            checkpoints.save(folder, "latest", policy, state, about | {"snapshot": name})
+            checkpoints.save(self._folder, "latest", policy, state, about | {"snapshot": name})
             self._saved, self._latest_serves = about, bool(snapshot)
-        except OSError as error:
-            self._cannot_write(error, must)
+            if snapshot:
+                (self._folder.checkpoints / NONE_YET).unlink(missing_ok=True)
+
+        try:
+            self._write(write, must=must)
         finally:
             self._drop_unused_snapshots()
         self._step, now = about["step"], time.monotonic()
         self._next_time = now + max(SECONDS, (now - began) / MAX_SHARE)
 
     def save_best(self, policy: Policy, state: Any, about: dict[str, Any]) -> bool:
-        try:
-            checkpoints.save(self._folder, "best", policy, state, about)
-        except OSError as error:
-            self._cannot_write(error, must=False)
-            return False
-        return True
+        return self._write(lambda: checkpoints.save(self._folder, "best", policy, state, about))
+
+    def best_step(self) -> int:
+        with suppress(InputError):
+            return int(checkpoints.about(checkpoints.path_of(self._folder, "best"))["step"])
+        return 0
+
+    def put_back_best(self, earlier: bytes | None) -> None:
+        """The policy that it replaces is kept as `superseded`."""
+        if (present := self._best()) == earlier:
+            return
+        best = checkpoints.path_of(self._folder, "best")
+        if present is not None:
+            best.replace(checkpoints.path_of(self._folder, "superseded"))
+        if earlier is not None:
+            with replacing(best) as file:
+                file.write(earlier)
+
+    def _best(self) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return checkpoints.path_of(self._folder, "best").read_bytes()
+        return None
 
     def _keep_previous(self) -> None:
         latest, previous = (checkpoints.path_of(self._folder, name) for name in RESUMABLE)
@@ -85,10 +123,19 @@ class Saver:
         for pattern in ("step-*.npz", ".step-*.tmp"):
             for path in self._folder.checkpoints.glob(pattern):
                 if path.name not in used:
-                    path.unlink()
+                    path.unlink(missing_ok=True)
 
-    def _cannot_write(self, error: OSError, must: bool) -> None:
-        fault = f"cannot write a checkpoint to {self._folder.checkpoints} ({error.strerror})"
-        if must:
-            raise RollbookError(f"{fault}; make room, then resume the run") from None
-        warnings.warn(f"{fault}; the earlier ones are kept", stacklevel=1)
+    def _write(self, write: Callable[[], None], *, must: bool = False) -> bool:
+        """Returns whether it was written."""
+        place = self._folder.checkpoints
+        try:
+            write()
+        except OSError as error:
+            if self._folder.checkpoints != place:  # The run was moved meanwhile.
+                return self._write(write, must=must)
+            fault = f"cannot write a checkpoint to {place} ({error.strerror})"
+            if must:
+                raise RollbookError(f"{fault}; make room, then resume the run") from None
+            warnings.warn(f"{fault}; the earlier ones are kept", stacklevel=1)
+            return False
+        return True

@@ -2,44 +2,23 @@
 
 import itertools
 import re
-from dataclasses import dataclass
-from functools import cached_property, partial
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollbook.algorithms.catalogue import Algorithm
-from rollbook.episodes.table import Episodes
-from rollbook.errors import InputError
-from rollbook.networks.policy import Policy
+from rollbook.errors import InputError, RunExistsError
 from rollbook.references import remembered, without_folders
 from rollbook.runs.folder import PathLike, RunFolder
-from rollbook.runs.moving import config_as_moved
-from rollbook.runs.read import RunData, read
-from rollbook.training import checkpoints
-from rollbook.training.attempt import Attempt
-from rollbook.training.configure import checked_settings, configure
+from rollbook.runs.moving import trusted_config
+from rollbook.training.attempt import Attempt, Request, Result
+from rollbook.training.configure import checked_settings
 from rollbook.training.loop import Callback
-from rollbook.training.remembering import by_name, stored_config, stored_settings
-from rollbook.training.resuming import Stored, from_last_good
-from rollbook.training.tuned import SIGHTS
-
-
-@dataclass
-class Result:
-    path: Path
-    steps: int
-    policy: Policy  # The last one, taking the best action.
-    evaluation: Episodes | None  # Of that policy.
-    resumed_at: int | None = None  # The step that this attempt began from. `steps`, if it was done.
-
-    @cached_property
-    def run(self) -> RunData:
-        return read(self.path)
-
-    @property
-    def episodes(self) -> Episodes:
-        """Every finished training episode."""
-        return self.run.episodes
+from rollbook.training.remembering import by_name, not_given, short_name, stored_settings
+from rollbook.training.resume import AnotherRunError, Stored
 
 
 def train(
@@ -56,65 +35,75 @@ def train(
     `env` is a name, a function that makes one env, or a ready env. Keywords are the fields of
     `Settings`; they override `config` (a TOML file, a mapping or a `Settings`), which overrides the
     env's preset. `callback` is called with an `Iteration` after each update. Evaluations use
-    `eval_env` if there is one; a ready `env` has none without it.
+    `eval_env` if there is one; a ready `env` has none without it. `eval_envs` names further envs.
     """
     algorithm = Algorithm.of(algorithm)
     given = checked_settings(config, keywords, algorithm.name)
-    settings = configure(algorithm, env, given)
-    usual = _usual_folder(algorithm, env, settings.seed)
-    folder = RunFolder(settings.out or usual)
-    stored = Stored.of(folder) if settings.resume and folder.manifest.exists() else None
-    chosen = settings.out or settings.resume
-    place = (lambda: folder.path) if chosen else partial(_new_folder, usual)
-    attempt = Attempt(algorithm, env, eval_env, given, callback, place, stored)
-    if stored is None:
-        if chosen:
-            folder.check_unused()
-        loop = attempt(None)
-    else:
-        config = stored.manifest["config"]
-        # Whether the env gives images is not known until it is made.
-        readings = map(attempt.settings, SIGHTS)
-        stored.check_same_run(*(stored_config(algorithm.name, env, r, eval_env) for r in readings))
-        if stored.finished and settings.steps <= stored.steps:
-            checkpoint = checkpoints.load(folder.path)
-            step, policy = checkpoint.about["step"], checkpoint.trusted_policy(settings.network)
-            return Result(folder.path, step, policy, _last_evaluation(folder.path), step)
-        given["num_envs"] = config["num_envs"]
-        loop = from_last_good(stored, attempt)
-    run = loop.run
-    evaluation = loop.evaluation
-    if evaluation is None and stored:
-        evaluation = _last_evaluation(run.path)
-    return Result(run.path, run.step, loop.policy, evaluation, run.first_step if stored else None)
+    request = Request(algorithm, env, eval_env, given, callback)
+    if not given.get("out"):
+        return _in_usual_folder(request)
+    folder = RunFolder(given["out"])
+    if given.get("resume") and folder.manifest.exists():
+        return _go_on(request, Stored(folder))
+    folder.check_unused()
+    return Attempt(request, lambda: folder.path)()
 
 
 def resume(run: PathLike, *, callback: Callback | None = None, **keywords: Any) -> Result:
     """Go on from a run's last checkpoint. A larger `steps` extends it, also if it has finished.
 
-    It imports the code that the run names. For code with no name, call `train` as before with
-    `resume="auto"`.
+    It imports the code that the run names, which needs `trust_code=True` for someone else's run.
+    For code with no name, call `train` as before with `resume="auto"`.
     """
-    folder = RunFolder(run)
-    config = config_as_moved(Stored.of(folder).manifest["config"], folder.path, loading=True)
-    algorithm, env, eval_env = (
-        by_name(config.get(key)) for key in ("algorithm", "env", "eval_env")
-    )
-    keywords |= {"out": run, "resume": "auto", "callback": callback, "eval_env": eval_env}
-    return train(algorithm, env, config=stored_settings(config, but=keywords), **keywords)
+    stored = Stored(RunFolder(run))
+    path, keywords = stored.folder.path, keywords | {"out": run, "resume": "auto"}
+    given = checked_settings(None, keywords, stored.config["algorithm"])
+    config = not_given(stored.config, given)
+    unread = {"init_from": config.pop("init_from", None)} if stored.checkpoint else {}
+    trust_code = given.get("trust_code", False)
+    config = trusted_config(config, path, trust_code=trust_code, writes=True) | unread
+    algorithm, env, eval_env = (by_name(config.get(k)) for k in ("algorithm", "env", "eval_env"))
+    own = stored.with_added(stored_settings(config))
+    request = Request(Algorithm.of(algorithm), env, eval_env, given, callback, from_run=True)
+    return Attempt(request, lambda: path, stored, own)()
 
 
-def _last_evaluation(path: Path) -> Episodes | None:
-    played = read(path).evaluations
-    numbers = [table["evaluation"][-1] for table in (played, played.excluded) if len(table)]
-    return played.where(evaluation=max(numbers)) if numbers else None
+def _go_on(request: Request, stored: Stored) -> Result:
+    own = stored.unchosen_settings(trust_code=request.given.get("trust_code", False))
+    return Attempt(request, lambda: stored.folder.path, stored, own)()
 
 
-def _usual_folder(algorithm: Algorithm, env: Any, seed: int) -> Path:
-    words = re.findall(
-        r"\w+", f"{without_folders(algorithm.name)} {without_folders(remembered(env))}"
-    )
-    return Path("runs", f"{'-'.join(words)[:100]}-seed{seed}")
+def _in_usual_folder(request: Request) -> Result:
+    """With `resume="auto"`, in the one of its numbered siblings that holds this run, if any."""
+    algorithm, env, _, given, *_ = request
+    usual = _usual_folder(short_name(algorithm.name), short_name(env), given)
+    if given.get("resume"):
+        # 0.3.0 left secrets and arguments' paths in the name.
+        older = _usual_folder(*map(without_folders, (algorithm.name, remembered(env))), given)
+        candidates, edited = [s for each in {usual, older} for s in _runs_like(each)], None
+        # An exact match comes before one that would need `allow_changes`.
+        for allow in sorted({False, given.get("allow_changes", False)}):
+            for stored in candidates:
+                try:
+                    return _go_on(request._replace(given=given | {"allow_changes": allow}), stored)
+                except AnotherRunError as error:
+                    edited = error if error.edited else edited
+        if edited:
+            warnings.warn(f"{edited.finding}; starting a new run beside it", stacklevel=3)
+    return Attempt(request, partial(_new_folder, usual))()
+
+
+def _usual_folder(algorithm: str, env: str, given: dict[str, Any]) -> Path:
+    words = re.findall(r"\w+", f"{algorithm} {env}")
+    return Path("runs", f"{'-'.join(words)[:100]}-seed{given.get('seed', 0)}")
+
+
+def _runs_like(usual: Path) -> Iterator[Stored]:
+    numbered = (p for p in usual.parent.glob(f"{usual.name}-*") if p.name.split("-")[-1].isdigit())
+    for path in (usual, *sorted(numbered, key=lambda path: (len(path.name), path.name))):
+        if (folder := RunFolder(path)).manifest.exists():
+            with suppress(RunExistsError):  # Another trainer's.
+                yield Stored(folder)
 
 
 def _new_folder(usual: Path) -> Path:

@@ -71,6 +71,19 @@ def test_a_live_run_whose_folder_is_deleted_writes_its_rows_again(taken, by_hand
     assert len(curves(run.path)["charts/episodic_return"]) == 25
 
 
+def test_a_forgotten_run_that_was_deleted_does_not_come_back(quick):
+    forgotten = rb.Run("run")
+    episodes(forgotten.tracker(1), 1)
+    forgotten.flush()
+    Path("run").rename("bin")
+    eventually(lambda: forgotten.path.name == "bin")
+    with forgotten._writer._flushing:
+        shutil.rmtree("bin")
+    with pytest.warns(UserWarning, match="was deleted"):
+        forgotten.close()
+    assert not list(Path().iterdir())
+
+
 def test_a_column_name_that_is_not_utf_8_costs_no_row():
     with rb.Run("run") as run:
         tracker = run.tracker(1, columns={os.fsdecode(b"h\xf6he"): "h:last"})

@@ -289,6 +289,19 @@ def test_restart_supersedes_everything_and_the_manifest_keeps_each_attempt(monke
     assert len({each["started"] for each in attempts}) == 3
 
 
+def test_a_change_of_settings_on_reopening_is_on_record():
+    def attempt(rate, resume=True):
+        with rb.Run("run", {"lr": rate}, resume=resume) as run:
+            run.add_config({"lr": 5, "gamma": 0.9})
+            steps(run.tracker(1), 3)
+        return rb.read("run").identity.changes
+
+    assert (attempt(1), attempt(1), rb.read("run").config) == ((), (), {"lr": 1, "gamma": 0.9})
+    with pytest.warns(UserWarning, match="lr from 1 to 2"):
+        assert attempt(2) == ("lr from 1 to 2 at step 6",)
+    assert attempt(3, "restart") == ()
+
+
 def test_time_and_the_terminal_go_on_from_the_state():
     with rb.Run("run") as run:
         run.tracker(1000).step(*np.ones((3, 1000)))

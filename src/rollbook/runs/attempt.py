@@ -101,8 +101,8 @@ class RunAttempt:
             self._lock.release()
         self.folder.stop_following()
 
-    def add_config(self, settings: Mapping[str, object]) -> Manifest:
-        """What the user's own config says stands. Returns the whole config."""
+    def add_config(self, settings: Mapping[str, object], step: int) -> Manifest:
+        """Returns the whole config. `step` is 0 unless the attempt has rows under the old one."""
         with self._alone():
             if self.world_size > 1:
                 self.manifest = self.folder.read_manifest()
@@ -111,6 +111,9 @@ class RunAttempt:
             added = {key: value for key, value in added.items() if key not in own}
             config: Manifest = manifest["config"] | added
             if not self.rank:
+                if step and config != manifest["config"]:  # As in a second call of `learn`.
+                    earlier = {"config": manifest["config"], "until": step}
+                    manifest["attempts"][-1].setdefault("earlier_configs", []).append(earlier)
                 manifest["trainer_keys"] = [key for key in config if key not in own]
                 _set_config(manifest, config)
                 self.folder.write_manifest(manifest)
@@ -120,7 +123,7 @@ class RunAttempt:
         """Before a write. Returns whether the run had to be written anew, as its folder is gone."""
         assert self._lock
         folder, path = self.folder, self.folder.path
-        if not folder.is_gone:
+        if not folder.is_deleted:
             if not self._lock.is_held:
                 raise RollbookError(f"another process has taken over {path}")
             return False

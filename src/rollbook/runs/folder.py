@@ -37,15 +37,18 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        if self.is_gone:
+        if self._has_left():
             assert self._descriptor is not None
             with suppress(OSError):
                 self._path = _path_of(self._descriptor)
         return self._path
 
     @property
-    def is_gone(self) -> bool:
-        """Whether the folder that is followed is no longer where it was last found."""
+    def is_deleted(self) -> bool:
+        """Whether the folder that is followed is nowhere on its disk."""
+        return bool(self._has_left() and self.path and self._has_left())
+
+    def _has_left(self) -> bool:
         try:
             held = self._descriptor
             return held is not None and not os.path.samestat(os.fstat(held), self._path.stat())
@@ -224,7 +227,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     # Parquet readers pass over names that start with a dot.
     temporary = path.with_name(f".{path.stem}.tmp")
     try:
-        with temporary.open("wb") as file:
+        temporary.unlink(missing_ok=True)  # In a folder that was received, it may be a link.
+        with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -103,7 +103,9 @@ class JournalWriter:
         commit, tail = encode(chunk), _tail_of(self.path, self._journal.length)
         size = len(commit) + (self._tail.length if self._tail else 0)
         if size <= MAX_TAIL_BYTES and len(self._in_tail) < MAX_TAIL_COMMITS:
-            self._tail = self._tail or _AppendedFile(tail)
+            if self._tail is None:
+                tail.unlink(missing_ok=True)
+                self._tail = _AppendedFile(tail)
             self._tail.append(commit)
             self._in_tail.append(chunk)
             return

@@ -30,6 +30,7 @@ from rollbook.runs.evaluations import policy_name
 from rollbook.runs.exits import ScriptExit, defer_signals, status_after
 from rollbook.runs.feed import SinkFeed
 from rollbook.runs.folder import PathLike, RunFolder
+from rollbook.runs.identity import identity_of
 from rollbook.runs.manifest import STATUSES, plain_config
 from rollbook.runs.resume import Resume, state_dict
 from rollbook.runs.summary_writer import SummaryWriterMethods
@@ -39,6 +40,7 @@ from rollbook.sinks.choosing import chosen_sinks, with_implied_sinks
 from rollbook.sinks.tensorboard import tensorboard_command
 from rollbook.sinks.terminal import TerminalSink
 from rollbook.sinks.update import Sink
+from rollbook.text import listed
 
 Env = TypeVar("Env")
 
@@ -96,6 +98,8 @@ class Run(SummaryWriterMethods):
             on_failure.pop_all()
         self._release_signals, self._script = defer_signals(), ScriptExit()
         atexit.register(self._close_at_exit)
+        if self.step and not self.rank:
+            self._warn_of_changes()
 
     @property
     def path(self) -> Path:
@@ -209,7 +213,7 @@ class Run(SummaryWriterMethods):
         """Store a trainer's settings in the config. Keys that you gave keep their values."""
         self._check_open()
         self._secrets |= secrets_in(plain_config(settings))
-        self.config = self._attempt.add_config(settings)
+        self.config = self._attempt.add_config(settings, self.step * (self.step > self.first_step))
 
     def add_env(self, env: object) -> None:
         """Name an env that is trained in but cannot be tracked, as in a loop that is compiled."""
@@ -317,6 +321,9 @@ class Run(SummaryWriterMethods):
             status = self._attempt.earlier_status
         if (status := status or "finished") == "finished" and self.unfinished:
             status = "interrupted"
+        if writer.is_abandoned:
+            self._abandon()
+            return
         try:
             written = False
             try:
@@ -348,6 +355,24 @@ class Run(SummaryWriterMethods):
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
         self._close_as(status_after(error))
+
+    def _warn_of_changes(self) -> None:
+        manifest = self._attempt.manifest
+        before = identity_of(manifest | {"attempts": manifest["attempts"][:-1]}, (), self.step)
+        if changes := identity_of(manifest, ()).changes[len(before.changes) :]:
+            warnings.warn(
+                f"{self.path} goes on with a change of {listed(changes)}, so it will not be "
+                "compared as a repeat of other runs",
+                stacklevel=3,
+            )
+
+    def _abandon(self) -> None:
+        self._writer.stop()
+        self._tracked.close(counted_nothing=False)
+        self._feed.close("interrupted")
+        self._attempt.release()
+        self._release_signals()
+        warnings.warn(f"{self.path} was deleted while the run was open", stacklevel=3)
 
     def _close_at_exit(self) -> None:
         self._close_as(self._script.status())

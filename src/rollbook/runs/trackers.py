@@ -60,7 +60,11 @@ class TrackerSlots:
 
     @property
     def sources(self) -> list[Source]:
-        return [Source(s.first_env, s.tracker.num_envs, s.reward()) for s in self._slots]
+        return list(map(self.source, range(len(self._slots))))
+
+    def source(self, index: int) -> Source:
+        tracker, first_env, reward = self._slots[index]
+        return Source(first_env, tracker.num_envs, reward())
 
     @property
     def reset_only(self) -> int:

@@ -221,6 +221,11 @@ class WriteBuffer:
         return Taken(state, update, envs, open_rows, trackers)
 
     @property
+    def has_logs(self) -> bool:
+        """Whether anything but training's steps waits for the next commit."""
+        return bool(self._scalars.step or self._evaluations or self._texts or self._media)
+
+    @property
     def outdates_sinks(self) -> bool:
         """Whether rows that sinks were given with no value have one after all."""
         return bool(self._blanks_given & self._seen_columns)
@@ -239,16 +244,18 @@ class WriteBuffer:
 
     def _drain(self) -> Episodes:
         trackers = self.slots.trackers
-        drained = [tracker.drain() for tracker in trackers]
+        drained = [
+            _in_the_run(tracker.drain(), self.slots.source(index))
+            for index, tracker in enumerate(trackers)
+            if tracker.columns or tracker.has_ended_episodes
+        ]
         still_open = sum(tracker.open_episodes for tracker in trackers)
         context: dict[str, Any] = {
             "open_counts": {self.clock.id: (self.clock.now, still_open)},
-            "early_until": max((each.context.early_until for each in drained), default=0),
+            "early_until": max((tracker.early_until for tracker in trackers), default=0),
             "shaped": any(source.reward == "shaped" for source in self.slots.sources),
         }
-        episodes = self._note_columns(
-            Episodes.concat(map(_in_the_run, drained, self.slots.sources))
-        )
+        episodes = self._note_columns(Episodes.concat(drained))
         marks, self._marks = self._marks, []
         cuts, first = np.array([step for step, _ in marks], np.int64), self.iterations - len(marks)
         episodes = episodes.with_context(**context).with_columns(
@@ -287,7 +294,7 @@ class Writer:
         self.folder_was_lost = False
         self._buffer, self._attempt, self._sinks = buffer, attempt, sinks
         self._position = dict(attempt.resumed.position)
-        self._state = RunState()
+        self._state = replace(attempt.resumed.state, iterations=-1)  # The first is never left out.
         self._queue: deque[Taken] = deque()
         self._flushing = threading.Lock()
         self._stop = threading.Event()
@@ -313,6 +320,13 @@ class Writer:
             self._try(self.flush)
         elif self._loop_takes:
             self._take()
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether the folder is deleted and nothing new has come, as in a notebook's old run."""
+        buffer, folder = self._buffer, self._attempt.folder
+        idle = buffer.clock.now == self._state.step and not (self._queue or buffer.has_logs)
+        return idle and folder.is_deleted
 
     def check(self) -> None:
         if self.error:
@@ -368,6 +382,8 @@ class Writer:
 
     def _flush_in_background(self) -> None:
         with self._flushing:
+            if self.is_abandoned:
+                return
             with self._buffer.clock.lock:
                 # A copy from a GPU in this thread would break a CUDA graph that the loop captures.
                 if [each for each in self._buffer.slots.trackers if each.settle_in_its_loop()]:

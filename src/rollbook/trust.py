@@ -62,9 +62,9 @@ def remember(config: Config) -> None:
     if isinstance(run := config.get("run_dir"), str):
         _record([_fact("run", run)])
     for claim in _claims(config):
-        facts = [_fact(claim.text), *_checkpoint_facts(claim)]
+        facts: list[str | None] = [_fact(claim.text), *_checkpoint_facts(claim)]
         for source in _sources(claim.where):
-            facts += filter(None, (source.place_fact(claim), source.content_fact(claim)))
+            facts += source.place_fact(claim), source.content_fact(claim)
             if isinstance(sys.path_importer_cache.get(str(source.folder)), _OnlyThese):
                 del sys.path_importer_cache[str(source.folder)]
         _record(facts)
@@ -168,6 +168,7 @@ def _is_own(claim: Claim) -> bool:
     copies = [each for each in sources if not _is_recorded(each.place_fact(claim))]
     if not all(_is_recorded(each.content_fact(claim)) and each.drop_bytecode() for each in copies):
         return False
+    _record([each.content_fact(claim) for each in sources if each not in copies])  # As edited.
     for folder in {each.folder for each in copies} - {Path(each).absolute() for each in sys.path}:
         finder = sys.path_importer_cache.get(str(folder))
         if not isinstance(finder, _OnlyThese):
@@ -370,13 +371,13 @@ def _record_folders() -> Iterator[Path]:
         yield Path(tempfile.gettempdir(), f"rollbook-trusted-{user}-{_fact(str(state))[:12]}")
 
 
-def _record(facts: Collection[str]) -> None:
+def _record(facts: Collection[str | None]) -> None:
     """Making an empty file is atomic, so parallel runs need no lock."""
     for folder in _record_folders():
         with suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             if _is_private(folder):
-                for fact in facts:
+                for fact in filter(None, facts):
                     (folder / fact).touch()
                 return
 

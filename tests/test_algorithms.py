@@ -336,8 +336,7 @@ def test_a_users_network_from_their_own_file(command):
     network = f"{EXAMPLES}/own_network.py:Residual(width=16)"
     result = train("ppo", Cue, steps=1024, network=network)
     assert json.loads(command("eval", result.path, "--json")[1])["mean"] == 1
-    with pytest.raises(rb.InputError, match="if you trust that code, pass it as network="):
-        rb.load_policy(result.path)
+    assert rb.load_policy(result.path)([[-1], [1]]).tolist() == [0, 1]
     assert rb.load_policy(result.path, network=network)([[-1], [1]]).tolist() == [0, 1]
     with pytest.raises(rb.InputError, match="do not fit"):
         rb.load_policy(result.path, network=network.replace("16", "8"))

@@ -243,8 +243,7 @@ def test_the_command_on_a_trained_run(command):
     obs = np.float32([[1, 0, 3], [0, -1, -2]])
     wanted = rb.load_policy("run", network=network)(obs)
     np.testing.assert_allclose(run(result["path"], obs=obs)[0], wanted, atol=1e-5)
-    with pytest.raises(rb.InputError, match="if you trust that code"):
-        rb.export("run")
+    assert rb.export("run").path == Path("run/policy.onnx").absolute()
 
 
 def test_an_off_policy_checkpoint_exports_its_actor():

@@ -31,12 +31,11 @@ from typing import NamedTuple
 
 from rollbook.errors import InputError
 from rollbook.masking import masked_text
-from rollbook.references import remembered
+from rollbook.references import _keywords, remembered
 from rollbook.text import printable
 
 Config = Mapping[str, object]
 CODE_KEYS = "algorithm", "env", "eval_env", "eval_envs", "network", "wrappers"
-ARGUMENT_KEYS = "env_kwargs", "env_literals"
 LOCAL_SINKS = "csv", "monitor", "tensorboard"
 # An env may import, open or fetch what such an argument names.
 POINTING_NAME = re.compile(
@@ -105,7 +104,10 @@ def check(
 
 def _claims(config: Config) -> Iterator[Claim]:
     for key, value in config.items():
-        if key in CODE_KEYS:
+        if key == "eval_envs" and isinstance(value, Mapping):
+            for table in value.values():
+                yield from _claims(table if isinstance(table, Mapping) else {"env": table})
+        elif key in CODE_KEYS:
             yield from _code_claims(value)
         elif key == "env_kwargs":
             yield from _argument_claims("", value)
@@ -128,14 +130,17 @@ def _claims(config: Config) -> Iterator[Claim]:
 def _code_claims(value: object) -> Iterator[Claim]:
     """A colon makes a name import something, in a reference and in Gymnasium's `module:Env-v0`."""
     if isinstance(value, Mapping):
-        yield from _claims({key: item for key, item in value.items() if key not in CODE_KEYS})
-        value = [item for key, item in value.items() if key not in ARGUMENT_KEYS]
+        value = list(value.items())
     if isinstance(value, list | tuple):
         for item in value:
             yield from _code_claims(item)
-    elif isinstance(value, str) and ":" in value:
-        reference = remembered(value)
-        yield Claim(reference, reference.partition("(")[0].rpartition(":")[0])
+    elif isinstance(value, str):
+        target, bracket, arguments = (reference := remembered(value)).partition("(")
+        if ":" in target:
+            yield Claim(reference, target.rpartition(":")[0])
+        elif bracket:  # An id with arguments, as in `Pendulum-v1(g=2)`.
+            with suppress(InputError):  # Then no env gets them either.
+                yield from _argument_claims("", _keywords(reference, arguments))
 
 
 def _argument_claims(name: str, value: object) -> Iterator[Claim]:

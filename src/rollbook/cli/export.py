@@ -2,13 +2,14 @@
 
 import argparse
 
+from rollbook.cli.evaluate import add_policy_arguments
 from rollbook.cli.output import print_json, print_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="RUN")
     parser.add_argument("--out", metavar="FILE", help="Default: RUN/policy.onnx.")
-    parser.add_argument("--checkpoint", default="latest", metavar="latest|previous|best")
+    add_policy_arguments(parser)
     parser.add_argument(
         "--action-mask",
         action=argparse.BooleanOptionalAction,
@@ -23,7 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     name = arguments.checkpoint
     checkpoint = checkpoints.load(arguments.path, name)
     out = arguments.out or default_path(arguments.path, name)
-    policy = checkpoint.trusted_policy()
+    trusted = checkpoint.trusted({}, trust_code=arguments.trust_code, own_network=arguments.custom)
+    policy = checkpoint.policy(trusted["network"])
     made = export(policy, out, action_mask=arguments.action_mask)
     name, step = checkpoint.path.stem, checkpoint.about["step"]
     if arguments.json:

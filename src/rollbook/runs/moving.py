@@ -53,8 +53,8 @@ def _moved(
     def moved(value: object) -> object:
         if isinstance(value, list):
             return list(map(moved, value))
-        if isinstance(value, dict):  # Held-out envs. Their arguments are not ours to change.
-            return {k: v if k in trust.ARGUMENT_KEYS else moved(v) for k, v in value.items()}
+        if isinstance(value, dict):  # Held-out envs. Their arguments are reprs, and so they stay.
+            return {key: moved(item) for key, item in value.items()}
         if not isinstance(value, str):
             return value
         old = Path(re.sub(r"(?<=\.py):.*", "", value))

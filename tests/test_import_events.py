@@ -211,7 +211,7 @@ def test_two_runs_in_one_folder_are_refused_but_each_file_imports():
 
 
 def test_a_file_cut_anywhere_gives_its_whole_episodes(monkeypatch):
-    monkeypatch.setattr("rollbook.importers.events.BATCH_BYTES", 37)
+    monkeypatch.setattr("rollbook.importers.tensorboard.BATCH_BYTES", 37)
     file = cleanrl(every(10, 1, 2, 3))
     whole = file.read_bytes()
     for cut, zeros in itertools.product(range(1, 170, 13), (0, 4096)):

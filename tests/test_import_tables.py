@@ -12,8 +12,8 @@ import pytest
 from toys import needs, pairs
 
 import rollbook as rb
-from rollbook.importers.events import read_events
-from rollbook.importers.placing import unique_steps
+from rollbook.importers.tensorboard import read_events
+from rollbook.importers.write import unique_steps
 
 CLEAN = "step,return,length,level,won\n999,1234.5,1000,a b,true\n1019,-0.25,20,é,false\n"
 SEMICOLONS = CLEAN.replace(",", ";")
@@ -98,12 +98,12 @@ def test_a_file_as_people_save_it_gives_the_clean_result(how):
         ("reward,is_terminal\n1,false\n1,false\n1,true\n", "a row for each step"),
         ("steps,reward,terminal\n" + "1,1,0\n2,1,0\n3,1,1\n" * 2, "a row for each step"),
         ("env,episode,return\nA,0,1\nA,1,1\nB,0,1\nB,1,1\n", "differ in env"),
-        ("env_id,step,return\nA,5,1\nB,5,1\nA,9,1\nB,9,1\n", "differ in envid"),
+        ("env_id,step,return\nA,5,1\nB,5,1\nA,9,1\nB,9,1\n", "differ in env_id"),
         ("method,episode,return\na,0,1\na,1,1\nb,0,1\nb,1,1\n", "differ in method"),
         ("method,return\na,1\nb,1\na,1\nb,1\n", "differ in method"),
-        ("lr,episode,return\n1,0,1\n1,1,1\n2,0,1\n2,1,1\n", "differ in lr"),
+        ("lr,episode,return\n1,0,1\n1,1,1\n2,0,1\n2,1,1\n", "begins again.*--one-run"),
         ("seed,return,length\n0,1,5\n0,1,5\n1,1,5\n1,1,5\n", "differ in seed"),
-        ("step,return\n50,1\n10,2\n90,3\n30,4\n", "'step' could hold lengths, or steps"),
+        ("step,return\n50,1\n10,2\n90,3\n30,4\n", "'step' does not keep rising.*--lengths"),
         ("mean_reward\n1\n", "means but no steps"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN.encode("cp1252"), "not UTF-8"),
@@ -132,7 +132,7 @@ def test_the_decimal_mark_can_be_given(decimal, value):
         ("reward,steps\n1,7\n2,7\n3,7\n", [6, 13, 20], [7, 7, 7], True),
         ("reward,timesteps,l\n1,8,4\n2,8,4\n3,12,2\n", [7, 8, 12], [4, 4, 2], True),
         ("reward,step,l\n1,9,10\n2,,10\n3,29,10\n", [9, 19, 29], [10, 10, 10], True),
-        ("reward,step\n1,10\n2,10\n3,22\n", [9, 10, 22], [None] * 3, False),
+        ("reward,env_steps\n1,10\n2,10\n3,22\n", [9, 10, 22], [None] * 3, False),
         ("reward\n1\n2\n3\n", [0, 1, 2], [None] * 3, False),
     ],
 )
@@ -149,7 +149,6 @@ def test_what_a_file_lacks_is_worked_out_or_said(text, steps, lengths, balanced)
 @pytest.mark.parametrize(
     "text",
     [
-        "seed,return\n0,1\n1,2\n0,3\n1,4\n",
         '#{"t_start": 1}\nr,l,t,task\n1,5,1,A\n2,5,2,A\n3,5,3,B\n4,5,4,B\n',
         "seed,episode,return\n0,0,1\n0,1,2\n1,2,3\n1,3,4\n",
         "env,episode,return\n0,0,1\n1,0,2\n0,1,3\n1,1,4\n",
@@ -195,19 +194,18 @@ def test_values_and_not_names_tell_steps_from_lengths(role, name, order):
     ("values", "role"),
     [
         (LENGTHS, "lengths"),
-        (np.full(300, 200), "lengths"),
         ((NUMBERS * 10 + 10).clip(max=200), "lengths"),
-        ((200 - NUMBERS * 10).clip(min=14), "lengths"),
-        (TOTALS[::-1], "steps"),
         (TOTALS - 5000 * (NUMBERS > 200), "steps"),
         ((NUMBERS // 50 + 1) * 2048, "steps"),
         (TOTALS + np.roll(LENGTHS, 7) * 3, "steps"),
     ],
-    ids=["noisy", "level", "limited", "solved", "reversed", "resumed", "batched", "out of turn"],
+    ids=["noisy", "limited", "resumed", "batched", "out of turn"],
 )
-@pytest.mark.parametrize("name", ["step", "timesteps"])
-def test_a_clock_is_known_without_numbered_episodes(name, values, role):
-    assert imported(table(**{name: values}))[0].read_from[role] == name
+def test_a_column_that_could_be_steps_or_lengths_must_be_named(values, role):
+    with pytest.raises(rb.InputError, match=r"does not keep rising.*--lengths or --steps"):
+        imported(table(timesteps=values))
+    report, _ = imported(table(timesteps=values), **{role: "timesteps"})
+    assert (report.read_from[role], report.axis) == ("timesteps", "env steps")
 
 
 def test_a_length_and_a_clock_may_both_have_a_name_of_steps():
@@ -218,7 +216,7 @@ def test_a_length_and_a_clock_may_both_have_a_name_of_steps():
 
 def test_steps_that_begin_again_under_rising_episodes_are_added_up():
     steps = TOTALS - TOTALS[199] * (NUMBERS >= 200)
-    report, data = imported(table(episode=NUMBERS, timesteps=steps))
+    report, data = imported(table(episode=NUMBERS, global_step=steps))
     assert data.episodes.returns.tolist() == NUMBERS.tolist()
     assert data.episodes.steps.tolist() == TOTALS.tolist()
     assert "begin again 1 time" in report.notes[0]
@@ -359,7 +357,7 @@ def test_monitors_that_were_not_stepped_together_go_by_time():
     assert data.episodes["time"].tolist() == [1, 2, 101, 102]
     assert data.books.balanced
     assert "env" not in data.config
-    for note, cause in zip(report.notes, ["torn", "eval.monitor.csv", "by time"], strict=True):
+    for note, cause in zip(report.notes, ["cut short", "eval.monitor.csv", "by time"], strict=True):
         assert cause in note
 
 

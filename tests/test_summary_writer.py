@@ -219,6 +219,17 @@ def test_another_writer_in_the_folder_neither_freezes_our_curves_nor_is_deleted(
     assert theirs.exists()
 
 
+def test_a_row_that_tensorboard_cannot_show_is_stored_and_ends_no_curve():
+    def log():
+        with rb.Run("run") as run:
+            run._add_media("odd", "image", b"", "{}", 0)
+            run.add_tensor("big-endian", np.ones(2, ">f4"))
+
+    with pytest.warns(UserWarning, match="cannot show 'odd'"):
+        log()
+    assert (list(shown("run")), len(rb.read("run").table("media"))) == (["big-endian"], 2)
+
+
 def test_a_runs_notes_are_shown_as_text():
     with rb.Run("run") as run:
         run.add_note("A remark.")

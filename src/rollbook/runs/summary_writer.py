@@ -31,10 +31,10 @@ Time = float | None
 class SummaryWriterMethods(ABC):
     """The base class of `Run`. Rows get the run's own step and time, as with `add_scalar`."""
 
-    if TYPE_CHECKING:
-
-        @property
-        def path(self) -> Path: ...
+    @property
+    @abstractmethod
+    def path(self) -> Path:
+        """The run's folder."""
 
     @abstractmethod
     def add_scalar(self, tag: str, scalar_value: SupportsFloat, global_step: Step = None) -> None:

@@ -49,7 +49,7 @@ def numbers(values: ArrayLike, name: str) -> Array:
         raise InputError(f"{name} must be an array of numbers ({error})") from None
     if array.dtype.kind not in "biufc":
         raise InputError(f"{name} must be an array of numbers, not of {array.dtype}")
-    return array
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def as_json(kind: str, value: object) -> Encoded:

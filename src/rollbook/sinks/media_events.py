@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -32,6 +33,13 @@ class MediaEvents:
         key = row.kind, row.tag
         self._last_steps[key] = step = max(row.step, self._last_steps.get(key, -1) + 1)
         row = row._replace(step=step, time=self._started + row.time)
+        try:
+            return self._events(row)
+        except (TypeError, ValueError, KeyError) as error:  # One row must not end every curve.
+            warnings.warn(f"TensorBoard cannot show {row.tag!r}: {error}", stacklevel=1)
+            return []
+
+    def _events(self, row: Media) -> list[bytes]:
         if row.kind in _SUMMARIES:
             return [_event(row, _SUMMARIES[row.kind](row))]
         if row.kind == "graph":

@@ -63,7 +63,13 @@ class WandbSink(Sink):
     def write(self, update: Update) -> None:
         if self._as_tensorboard and _script_writes_events():
             self._prefix = "rollbook/"  # W&B gets that writer's curves too, under the same keys.
-        self._waiting += self._rows(update)
+        for step, values in self._rows(update):
+            # A row costs W&B far more than a value, and `add_scalar` gives one value at a time.
+            last_step, last = self._waiting[-1] if self._waiting else (None, {})
+            if step == last_step and last.keys().isdisjoint(values):
+                last.update(values)
+            else:
+                self._waiting.append((step, values))
         self._notes = list(update.notes)
         if self._log.script_has_logged or time.monotonic() >= self._wait_until:
             self._send()

@@ -18,7 +18,8 @@ atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 # Slow files that do not depend on the pins. `make test` gives each to one environment with JAX.
 SHARES = {
     "latest": "export off_policy on_policy pools project ranks reopening replay resume sweeps "
-    "torchrl train trainers values video",
+    "torchrl train trainers values video stored trust eval summary_writer env_state eval_envs "
+    "same_run",
     "pinned": "algorithms",
 }
 

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -527,3 +528,12 @@ def test_sb3_goes_on_in_a_reopened_run_and_keeps_its_best_model():
 def test_kill_9_while_reopening_playing_or_closing_loses_and_doubles_nothing(ranks):
     script = Path(__file__).with_name("killing.py")
     subprocess.run([sys.executable, script, ".", "--kills=6", f"--ranks={ranks}"], check=True)
+
+
+def test_texts_of_format_1_are_masked_when_read_and_when_reopened():
+    shutil.copytree(Path(__file__).parent / "stored/format-1/token", "run")
+    assert "FAKE0TOKEN" in str(pd.read_parquet("run/texts").text.tolist())
+    assert "FAKE0TOKEN" not in str(rb.read("run").table("texts").to_pylist())
+    rb.Run("run", resume=True).close()
+    assert not [name for name, data in files("run").items() if data and b"FAKE0TOKEN" in data]
+    assert "***" in str(pd.read_parquet("run/texts").text.tolist())

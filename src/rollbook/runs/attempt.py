@@ -221,7 +221,9 @@ class RunAttempt:
                 folder.tidy(keep=folder.files_of(folder.read_manifest()))
 
     def _next_manifest(self, old: Manifest) -> Manifest:
-        manifest = {key: value for key, value in old.items() if key != "state"}
+        manifest = {
+            key: value for key, value in old.items() if key not in ("state", "stored_format")
+        }
         joins = self._is_joinable(old)
         if not joins:
             *earlier, last = old["attempts"]

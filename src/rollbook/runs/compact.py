@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbook.errors import InputError
+from rollbook.masking import masked_text, secrets_in
 from rollbook.runs.folder import TABLES, RunFolder, replacing, tables_in
 from rollbook.runs.journal import Chunk, read_chunks, read_commits
 from rollbook.runs.manifest import Manifest, is_compacted, writers
@@ -22,6 +23,7 @@ from rollbook.runs.tables import (
     stacked,
     text_columns,
     widest_schema,
+    with_columns,
     without_values,
 )
 
@@ -97,11 +99,22 @@ def stored_chunks(folder: RunFolder, manifest: Manifest, rank: int) -> Iterator[
     """One rank's rows so far, in order and on its own clock, from its journal or from Parquet."""
     try:
         if is_compacted(manifest):
-            yield from _from_parquet(folder, manifest, rank)
+            chunks = _from_parquet(folder, manifest, rank)
         else:
-            yield from read_chunks(folder.journals_of(manifest)[rank])
+            chunks = read_chunks(folder.journals_of(manifest)[rank])
+        for chunk in chunks:
+            if "texts" in chunk.tables:
+                chunk.tables["texts"] = masked_texts(folder, chunk.tables["texts"])
+            yield chunk
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read the rows of {folder.path}: {error}") from None
+
+
+def masked_texts(folder: RunFolder, texts: pa.Table) -> pa.Table:
+    """Format 1 stored texts with their secrets, as in CleanRL's table of hyperparameters."""
+    known = secrets_in(folder.read_manifest(raw=True))
+    safe = [text and masked_text(text, known) for text in texts["text"].to_pylist()]
+    return with_columns(texts, text=pa.array(safe, pa.string()))
 
 
 def _from_parquet(folder: RunFolder, manifest: Manifest, rank: int) -> Iterator[Chunk]:

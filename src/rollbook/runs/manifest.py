@@ -83,6 +83,7 @@ def migrated(manifest: Manifest, *, mask: bool = True) -> Manifest:
         manifest = manifest | {
             "format": FORMAT_VERSION,
             "axis": "episodes" if manifest.pop("counts_episodes", False) else ENV_STEPS,
+            "stored_format": 1,
             "tables": list(FORMAT_1_TABLES),
             "attempts": manifest.get("attempts") or [first | {"positions": {}}],
         }

@@ -15,6 +15,7 @@ from rollbook.episodes.agents import AGENTS, AgentTotals
 from rollbook.episodes.books import Books
 from rollbook.episodes.table import CORE_COLUMNS, Array, Context, Episodes, Rows, join_rows
 from rollbook.errors import InputError, unknown
+from rollbook.runs.compact import masked_texts
 from rollbook.runs.folder import TABLES, PathLike, RunFolder, tables_in
 from rollbook.runs.identity import Identity, identity_of
 from rollbook.runs.journal import Chunk, gathered, read_commits
@@ -88,6 +89,8 @@ class RunData:
             parts = list(self._journal_parts(name))
         schema = widest_schema(name, (part.schema for part in parts))
         table = joined(_chosen(name, schema, columns), parts)
+        if name == "texts" and "stored_format" in self.manifest and "text" in table.column_names:
+            table = masked_texts(self.folder, table)
         return without_values(name, table, self.state.unseen_columns)
 
     @cached_property

@@ -1,4 +1,9 @@
-"""skrl. Its own TensorBoard curves and its best agent come from the run's exact episodes."""
+"""skrl. Its own TensorBoard curves and its best agent come from the run's exact episodes.
+
+If you stop it, the same command goes on.
+"""
+
+from pathlib import Path
 
 import gymnasium as gym
 from skrl.agents.torch.ppo import PPO
@@ -8,12 +13,13 @@ from skrl.trainers.torch import SequentialTrainer
 from skrl.utils import set_seed
 from skrl.utils.model_instantiators.torch import categorical_model, deterministic_model
 
-from rollbook.integrations.skrl import Run, recorded
+from rollbook.integrations.skrl import recorded, resumed
 
 ENV, STEPS = "CartPole-v1", 30_000
 NUM_ENVS = 4
 
-run = Run("runs/with_skrl", config={"env": ENV})
+last = max(Path("runs/skrl").rglob("agent_*.pt"), key=lambda p: p.stat().st_mtime, default=None)
+run = resumed("runs/with_skrl", last)
 set_seed(0)
 env = wrap_env(run.track(gym.make_vec(ENV, NUM_ENVS, "sync")))
 
@@ -30,6 +36,9 @@ models = {
 memory = RandomMemory(memory_size=128, num_envs=NUM_ENVS, device="cpu")
 settings = {"rollouts": 128, "experiment": {"directory": "runs/skrl", "write_interval": 128}}
 agent = recorded(PPO, run)(models=models, memory=memory, cfg=settings, **spaces)
+if last:
+    agent.load(last)
 
-training = {"timesteps": STEPS // NUM_ENVS, "headless": True, "disable_progressbar": True}
+left = STEPS // NUM_ENVS - agent.timesteps_done
+training = {"timesteps": left, "headless": True, "disable_progressbar": True}
 SequentialTrainer(cfg=training, env=env, agents=agent).train()

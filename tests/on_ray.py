@@ -12,7 +12,7 @@ from preempting import assert_same_run
 
 import rollbook as rb
 from rollbook.envs.protocol import first_seed
-from rollbook.training.loop import EVALUATION_STREAM
+from rollbook.training.evaluation import EVALUATION_STREAM
 
 assert os.environ[loopback.INSIDE]
 SMALL = {"progress": False, "num_envs": 4, "rollout_steps": 16, "hidden": 8, "steps": 320}

@@ -13,6 +13,7 @@ from toys import needs
 import rollbook as rb
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+BY_HOOKS = 'partial(ppo.train, **hooks(run := Run("runs/with_brax")))'
 
 
 @needs("brax")
@@ -28,8 +29,9 @@ def test_brax_trainers_record_from_inside_their_compiled_loop(trainer):
             ("agents.ppo", "agents.sac"),
             ('"num_minibatches": 4, "unroll_length": 8', '"max_replay_size": 999'),
         ]
-    changes += [("STEPS = .*", r'\g<0>\nimport rollbook\nrun = rollbook.Run("runs/with_brax")')]
-    changes += [(r'hooks\("runs/with_brax"\)|(?=\Z)', lambda match: match[0] and "hooks(run)")]
+        # PPO goes through `resumable`, and SAC through `hooks`. The plain script has neither.
+        changes += [(r"resumable\(ppo.train, .*|(?=\Z)", lambda match: match[0] and BY_HOOKS)]
+        changes += [("import resumable", "import Run, hooks\nfrom functools import partial")]
     with_and_without(
         "with_brax", lambda s: jax.tree.leaves(s["weights"]), 8192, '"counter"', changes=changes
     )
@@ -39,6 +41,9 @@ def test_brax_trainers_record_from_inside_their_compiled_loop(trainer):
     assert data.episodes.returns.tolist() == (lengths * (lengths + 1) / 8).tolist()
     assert (data.books.clock, data.books.balanced, set(lengths)) == (8192, True, set(range(1, 8)))
     assert data.scalars["brax/eval/episode_reward"].steps[[0, -1]].tolist() == [0, 8192]
+    stored = {"algorithm": trainer.upper(), "total_timesteps": 8192, "batch_size": 64, "seed": 0}
+    assert data.config.items() >= {**stored, "discounting": 0.9}.items()
+    assert (data.status, len(data.identity.envs)) == ("finished", 1)
 
 
 @needs("brax")

@@ -17,6 +17,8 @@ def test_torchrl_episodes_span_batches():
     data = checked("with_torchrl")
     assert data.episodes.lengths.max() > 64
     assert data.scalars["losses/policy_loss"].steps.tolist() == [256, 512, 768, 1024]
+    assert data.config.items() >= {"lr": 0.05, "frames_per_batch": 256, "num_envs": 4}.items()
+    assert [env.name for env in data.identity.envs] == ["Counting-v0"]
 
 
 def torchrl_env(length=100):
@@ -132,6 +134,9 @@ def test_transforms_in_other_processes_are_asked_for(kind, summed):
         inner = getattr(collectors, kind)([make], None, **sizes)
     episodes, label = recorded_run(inner)
     assert (set(episodes.returns), label) == (({6}, "record") if summed else ({3}, "shaped"))
+    data = rb.read("run")
+    assert data.config["transforms"][-1]["scale"] == 0.5
+    assert ["Scripted" in env.name for env in data.identity.envs] == [True]
 
 
 @needs("torchrl")

@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import subprocess
 import sys
 import weakref
 from pathlib import Path
@@ -268,6 +269,9 @@ def test_skrl_shows_true_means_and_picks_its_best_agent_by_them():
     assert [event.value for event in events] == pytest.approx(means)
     assert agent.checkpoint_best_modules["reward"] == pytest.approx(max(means))
     assert data.scalars["Loss / Value loss"].steps.tolist() == [512, 1024, 1536, 2048]
+    stored = {"algorithm": "PPO", "rollouts": 128, "discount_factor": 0.99, "total_timesteps": 2048}
+    assert data.config.items() >= {**stored, "seed": 0}.items()
+    assert "out_features=64" in data.config["models"]["policy"]["layers"][0]
 
 
 RLLIB_ENV = """
@@ -295,7 +299,7 @@ def in_loopback(script):
     Path("script.py").write_text(script)
     Path("noted.py").write_text(RLLIB_ENV)
     Path("truth").write_text("")
-    paths = [Path.cwd(), EXAMPLES, Path(__file__).parent]
+    paths = [Path.cwd(), EXAMPLES, Path(__file__).parent, Path(rb.__file__).parents[1]]
     settings = [
         f"PYTHONPATH={os.pathsep.join(map(str, paths))}",
         f"TRUTH={Path('truth').absolute()}",
@@ -310,9 +314,15 @@ def in_loopback(script):
 @needs("ray")
 def test_rllib_ships_every_episode_from_remote_runners_once():
     def train(plain):
-        truth = in_loopback(
-            source("with_rllib", '__import__("noted").Noted', 4000, plain=plain) + RLLIB_END
+        shutil.rmtree("runs", ignore_errors=True)
+        changes = [
+            ("print\\(result.*", "results.append(result)"),
+            ("\nwhile", "\nresults = []\nwhile"),
+        ]
+        script = source(
+            "with_rllib", '__import__("noted").Noted', 4000, plain=plain, changes=changes
         )
+        truth = in_loopback(script + RLLIB_END)
         return truth, json.loads(Path("report.json").read_text())
 
     (_, plain), (truth, report) = train(True), train(False)
@@ -328,6 +338,9 @@ def test_rllib_ships_every_episode_from_remote_runners_once():
             [own.count, own.mean, own.min, own.max]
         )
     assert any(tag.endswith("policy_loss") for tag in data.scalars)
+    assert (data.config["num_epochs"], data.manifest["seeds"]) == (4, {"seed": 0})
+    (env,) = data.identity.envs
+    assert ("Noted" in env.name, set(data.evaluations["eval_env"])) == (True, {env.digest})
 
 
 RLLIB_TEAMS = """
@@ -362,6 +375,54 @@ def test_rllib_teams_and_a_runner_that_is_killed():
     assert data.books.balanced
     assert data.books.clock >= 600
     assert data.excluded.steps.tolist()[0] == 399
+
+
+RLLIB_CHECKPOINTS = """
+import loopback
+loopback.start_ray()
+from pathlib import Path
+from ray import tune
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo import PPOConfig
+from rollbook.integrations.rllib import callbacks
+config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+config.training(train_batch_size_per_learner=200, num_epochs=1).evaluation(evaluation_interval=9)
+algorithm = config.callbacks(callbacks("run")).build_algo()
+algorithm.train()
+saved = algorithm.save_to_path(Path("saved").absolute())
+algorithm.train()
+algorithm.stop()
+
+before = Path("run/run.json").read_text()
+algorithm = Algorithm.from_checkpoint(saved)
+algorithm.evaluate()
+assert Path("run/run.json").read_text() == before
+algorithm.train()
+algorithm.train()
+algorithm.stop()
+
+where = tune.RunConfig(storage_path=Path("tune").absolute(), stop={"training_iteration": 2})
+tune.Tuner("PPO", param_space=config.callbacks(callbacks()), run_config=where).fit()
+"""
+
+
+@needs("ray")
+def test_rllib_resumes_from_a_checkpoint_and_closes_its_run_under_tune():
+    in_loopback(RLLIB_CHECKPOINTS)
+    data = rb.read("run")
+    assert data.table("iterations")["step"].to_pylist() == [200, 400, 600]
+    assert (data.status, data.books.balanced, data.identity.changes) == ("finished", True, ())
+    assert (set(data.episodes["attempt"]), set(data.evaluations.steps)) == ({0, 1}, {200})
+    (trial,) = map(rb.read, Path("tune").glob("*/PPO_*/rollbook"))
+    assert (trial.status, trial.books.clock) == ("finished", 400)
+    assert trial.identity.differences(data.identity) == []
+
+
+@needs("stable_baselines3", "skrl", "torchrl")
+def test_the_examples_go_on_after_a_kill():
+    """`killing_trainers.py` also has SBX, RLlib and Brax, which take minutes."""
+    script = Path(__file__).with_name("killing_trainers.py")
+    subprocess.run([sys.executable, script, ".", "sb3", "skrl", "torchrl"], check=True, timeout=400)
 
 
 @needs("ray", "brax", "skrl", "stable_baselines3")

@@ -1,40 +1,75 @@
 """RLlib. Each EnvRunner ships its steps' scores and flags, and the driver's tracker counts them."""
 
+import dataclasses
+import json
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 import numpy as np
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from rollbook.envs.detect import vector_adapter
 from rollbook.envs.hooks import Hooks
+from rollbook.envs.identity import EnvIdentity, identify
 from rollbook.envs.vector import Counts, VectorEnvAdapter
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError
-from rollbook.integrations.common import config_of, numbers_in
+from rollbook.integrations.common import numbers_in
+from rollbook.integrations.resuming import (
+    KEY,
+    TrainerState,
+    goes_on_from,
+    is_state_of,
+    note_lost,
+    reopen,
+    trainer_state,
+)
 from rollbook.integrations.streams import Streams
+from rollbook.runs.evaluations import weights_digest
 from rollbook.runs.folder import PathLike
 from rollbook.runs.run import Run
 
-KEY = "rollbook_steps"
+STEPS = "rollbook_steps"
+DEPRECATED_VALUE = -1  # What RLlib keeps under the names of settings that it no longer has.
+# Settings that say where the work runs, how it is watched, or what happens when a machine fails.
+NOT_SETTINGS = re.compile(
+    r"""
+    .*(_timeout_s|_for_main_process|_session_args|_restarts(_s)?|_failures(_tolerance)?)
+    | (num_[cg]pus|custom_resources|extra_python_environs|callbacks|evaluation|metrics|log)(_.*)?
+    | (restart_failed|torch_compile|output|validate)(_.*)? | .*offline_eval.*
+    | placement_strategy | local_gpu_idx | _fake_gpus | create_env_on_driver | render_env
+    | custom_eval_function | stats_cls_lookup | keep_per_episode_custom_metrics
+    | export_native_model_files | checkpoint_trainable_policies_only | _use_msgpack_checkpoints
+    | class | _is_atari | _model_config | _per_module_overrides | _prior_exploration_config
+    """,
+    re.VERBOSE,
+)
 
 
-def callbacks(path: PathLike | None = None) -> type:
-    """For `config.callbacks(...)`. With no path, the run is `rollbook/` in the trial's folder."""
+def callbacks(path: PathLike | None = None, *, resume: bool = False) -> type:
+    """For `config.callbacks(...)`. With no path, the run is `rollbook/` in the trial's folder.
+
+    An algorithm that has loaded one of the run's checkpoints always resumes it. With `resume=True`,
+    a run that was stopped before its first checkpoint may also start again.
+    """
     if isinstance(path, Run):
         raise InputError("RLlib copies its callbacks to other processes, so give a path, not a Run")
-    return type("RollbookCallback", (_Callback,), {"path": path and Path(path).absolute()})
+    options = {"path": path and Path(path).absolute(), "resume": resume}
+    return type("RollbookCallback", (_Callback,), options)
 
 
-def run_of(algorithm: Any) -> Run:
-    """The algorithm's run, to log to or to close. It closes by itself when Python exits."""
-    return next(each.run for each in algorithm.callbacks if isinstance(each, _Callback))
+def run_of(algorithm: Algorithm) -> Run:
+    """The algorithm's run, which this opens if no training has. `algorithm.stop()` closes it."""
+    return next(each.driver.run for each in algorithm.callbacks if isinstance(each, _Callback))
 
 
 class Parcel(NamedTuple):
@@ -44,6 +79,8 @@ class Parcel(NamedTuple):
     number: int
     worker: int
     reward: Reward
+    envs: tuple[EnvIdentity, ...]
+    weights: str | None  # A digest, in evaluations.
     steps: list[Any]  # Per env: [step, (score, terminated, over, start)]
 
 
@@ -56,6 +93,7 @@ class _Sealed:
 
 class _Callback(RLlibCallback):  # type: ignore[misc]
     path: Path | None
+    resume: bool | None = None  # None in older versions' checkpoints, which hold no state.
 
     # On each EnvRunner.
 
@@ -65,6 +103,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self._steps: list[list[Any]] = [[] for _ in range(count)]
         self._starts, self._between_lives = [True] * count, [False] * count
         self._teams = env_runner.config.is_multi_agent
+        self._envs = _identities(env)
         self._adapter: VectorEnvAdapter | None = None
         self._counts: Counts | None = None
         if not self._teams and isinstance(env, gymnasium.vector.VectorEnv):
@@ -114,57 +153,141 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
     def on_sample_end(self, *, env_runner: Any, metrics_logger: Any, **_: Any) -> None:
         steps = [np.array(own, np.float64).reshape(-1, 4) for own in self._steps]
         reward = self._adapter.reward if self._adapter else "seen"
-        parcel = Parcel(self._runner, self._sent, env_runner.worker_index or 0, reward, steps)
-        metrics_logger.log_value(KEY, _Sealed(parcel), reduce="item_series")
+        weights = None
+        if env_runner.config.in_evaluation and (module := env_runner.module) is not None:
+            weights = weights_digest(module.get_state(inference_only=True))
+        worker = env_runner.worker_index or 0
+        parcel = Parcel(self._runner, self._sent, worker, reward, self._envs, weights, steps)
+        metrics_logger.log_value(STEPS, _Sealed(parcel), reduce="item_series")
         self._steps, self._sent = [[] for _ in steps], self._sent + 1
 
     # On the driver.
 
-    def on_algorithm_init(self, *, algorithm: Any, **_: Any) -> None:
-        config = algorithm.config
-        if not config.enable_env_runner_and_connector_v2:
+    def on_algorithm_init(self, *, algorithm: Algorithm, **_: Any) -> None:
+        if not algorithm.config.enable_env_runner_and_connector_v2:
             raise InputError("RLlib's old API stack is not supported")
-        about = config_of(algorithm, config.to_dict())
-        self.run = Run(self.path or Path(algorithm.logdir, "rollbook"), about)
-        self._training: Streams | None = None
+        self.driver = _Driver(algorithm, self.path, self.resume)
+
+    def on_train_result(self, *, result: dict[str, Any], **_: Any) -> None:
+        self.driver.end_iteration(result)
+
+    def on_evaluate_end(self, *, evaluation_metrics: Mapping[str, Any], **_: Any) -> None:
+        self.driver.end_evaluation(evaluation_metrics)
+
+
+class _Driver:
+    """Opens the run only when training begins, so that loading a checkpoint to act changes none."""
+
+    def __init__(self, algorithm: Algorithm, path: Path | None, resume: bool | None):
+        self._algorithm, self._path, self._resume = algorithm, path, resume
+        self._run: Run | None = None
+        self._loaded, self._state = False, cast(TrainerState | None, None)
         self._received: dict[str, int] = {}
-        self._runners: dict[int, str] = {}
-        self._evaluations: list[tuple[Episodes, str]] = []
+        self._evaluations: list[Callable[[Run], object]] = []
         self._sampled = 0
         self._label: Reward = "seen"
+        hooks = Hooks()
+        for name in ("step", "get_state", "set_state", "cleanup"):
+            hooks.add(algorithm, name, getattr(self, f"_{name}"))
 
-    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **_: Any) -> None:
-        self._count_training(algorithm.config, result.get("env_runners", {}).pop(KEY, []))
-        result.get("evaluation", {}).get("env_runners", {}).pop(KEY, None)
-        self._sampled = _sampled(algorithm)
+    @property
+    def run(self) -> Run:
+        if self._run is None:
+            self._run = run = self._open(_settings_of(self._algorithm))
+            self._training: Streams | None = None
+            self._runners: dict[int, str] = {}
+            buffer = self._algorithm.local_replay_buffer
+            if goes_on_from(run, self._state) and buffer is not None and not len(buffer):
+                note_lost(run, "the replay buffer")
+            self._record_evaluations()
+        return self._run
+
+    def _open(self, settings: Mapping[str, object]) -> Run:
+        path, state = self._path or _trial_folder(self._algorithm) / "rollbook", self._state
+        # In Tune's workers, the running script is Ray's own.
+        options: dict[str, Any] = (
+            {"code": [type(self._algorithm)]} if self._algorithm._storage else {}
+        )
+        if self._loaded and not is_state_of(path, state):
+            # Population based training gives a trial the checkpoint of another.
+            if self._path is None or self._resume is None:
+                return Run(path, settings, resume=True, **options)
+        elif self._loaded or (self._path is None and self._algorithm._storage):
+            return Run(path, settings, resume=state["run"] if state else "restart", **options)
+        return reopen(path, settings, None) if self._resume else Run(path, settings, **options)
+
+    def _step(self, step: Callable[[], Any]) -> Any:
+        self.run.unfinished = True  # It stays so if the iteration raises.
+        result = step()
+        self.run.unfinished = False
+        return result
+
+    def _get_state(self, get_state: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        state = get_state(*arguments, **options)
+        if not (arguments or options.get("components")):
+            is_open = self._run is not None and not self._run.closed
+            state[KEY] = json.dumps(trainer_state(self.run) if is_open else self._state)
+        return state
+
+    def _set_state(self, set_state: Callable[[Any], None], state: Mapping[str, Any]) -> None:
+        set_state(state)
+        self._sampled = _sampled(self._algorithm)
+        if "training_iteration" not in state:  # Only a part, such as the weights.
+            return
+        self._loaded, self._state = True, json.loads(state.get(KEY, "null"))
+        self._evaluations.clear()
+        if (run := self._run) is not None:
+            # The next iteration goes back to the checkpoint, or on from here if that is another's.
+            if run.closed or is_state_of(run.path, self._state):
+                run.close()
+                self._run = None
+            else:
+                goes_on_from(run, self._state)
+
+    def _cleanup(self, cleanup: Callable[[], None]) -> None:
+        try:
+            if self._run is not None:
+                self._run.close()
+        finally:
+            cleanup()
+
+    def end_iteration(self, result: dict[str, Any]) -> None:
+        self._count_training(result.get("env_runners", {}).pop(STEPS, []))
+        result.get("evaluation", {}).get("env_runners", {}).pop(STEPS, None)
+        self._sampled = _sampled(self._algorithm)
         self._record_evaluations()
         self.run.log(dict(numbers_in(result.get("learners", {}), "learners/")))
         result["rollbook"] = self.run.end_iteration().to_dict()
+        self._state = trainer_state(
+            self.run, saved=False
+        )  # For a checkpoint after the run's close.
 
-    def on_evaluate_end(
-        self, *, algorithm: Any, evaluation_metrics: Mapping[str, Any], **_: Any
-    ) -> None:
-        parcels = self._new(evaluation_metrics.get("env_runners", {}).get(KEY, []))
+    def end_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        algorithm = self._algorithm
+        parcels = self._new(metrics.get("env_runners", {}).get(STEPS, []))
         if not parcels:
             return
         self._received |= {parcel.runner: parcel.number + 1 for parcel in parcels}
-        config = algorithm.evaluation_config
         streams = Streams(Tracker(_width(algorithm.config.evaluation_num_env_runners, parcels[0])))
         _feed(streams, parcels)
         played = streams.tracker.drain()
         whole = Episodes(played.rows, played.excluded.where(reason="invalid").rows)
-        mode = "stochastic" if config.explore else "deterministic"
-        self._evaluations.append((whole.with_context(shaped=_label(parcels) == "shaped"), mode))
+        self._evaluations.append(
+            partial(
+                Run.add_evaluation,
+                episodes=whole.with_context(shaped=_label(parcels) == "shaped"),
+                mode="stochastic" if algorithm.evaluation_config.explore else "deterministic",
+                env=parcels[0].envs[0],
+                policy="@".join(filter(None, [type(algorithm).__name__, parcels[0].weights])),
+            )
+        )
         # Within `train`, an evaluation comes before the steps that it follows have been counted.
-        if _sampled(algorithm) == self._sampled:
+        if _sampled(algorithm) == self._sampled and (self._run is not None or not self._loaded):
             self._record_evaluations()
-
-    def on_checkpoint_loaded(self, *, algorithm: Any, **_: Any) -> None:
-        self._sampled = _sampled(algorithm)
 
     def _record_evaluations(self) -> None:
         while self._evaluations:
-            self.run.add_evaluation(*self._evaluations.pop(0))
+            self._evaluations.pop(0)(self.run)
 
     def _new(self, found: Any) -> list[Parcel]:
         """Each parcel once, in the order of sending. RLlib unwraps a list of one."""
@@ -174,7 +297,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         new = [each for each in parcels.values() if each.number >= received.get(each.runner, 0)]
         return sorted(new, key=lambda each: (each.runner not in received, each.number))
 
-    def _count_training(self, config: Any, found: Any) -> None:
+    def _count_training(self, found: Any) -> None:
         rounds: list[dict[int, Parcel]] = []
         for parcel in self._new(found):
             if not rounds or parcel.worker in rounds[-1]:
@@ -184,9 +307,11 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
             if self._label != "shaped":
                 self._label = _label(parcels)
             if self._training is None:
-                width = _width(config.num_env_runners, parcels[0])
+                width = _width(self._algorithm.config.num_env_runners, parcels[0])
                 self._training = Streams(self.run.tracker(width, reward=lambda: self._label))
             for parcel in parcels:
+                for env in parcel.envs:
+                    self.run.add_env(env)
                 restarted = self._runners.setdefault(parcel.worker, parcel.runner) != parcel.runner
                 if restarted or parcel.number > self._received.get(parcel.runner, 0):
                     envs = np.arange(self._training.tracker.num_envs)
@@ -194,6 +319,29 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
                 self._runners[parcel.worker] = parcel.runner
                 self._received[parcel.runner] = parcel.number + 1
             _feed(self._training, parcels)
+
+
+def _settings_of(algorithm: Algorithm) -> dict[str, object]:
+    config = algorithm.config
+    settings = {
+        name.lstrip("_"): value
+        for name, value in config.to_dict().items()
+        if not NOT_SETTINGS.fullmatch(name)
+        and not (isinstance(value, int) and value == DEPRECATED_VALUE)
+    }
+    settings["model_config"] = dataclasses.asdict(DefaultModelConfig()) | config.model_config
+    return {"algorithm": type(algorithm).__name__, "library": "rllib", **settings}
+
+
+def _trial_folder(algorithm: Algorithm) -> Path:
+    """Under Tune, `logdir` is a scratch folder, and only the storage lasts."""
+    storage = algorithm._storage
+    is_local = storage is not None and storage.storage_filesystem.type_name == "local"
+    return Path(storage.trial_fs_path if is_local else algorithm.logdir)
+
+
+def _identities(env: Any) -> tuple[EnvIdentity, ...]:
+    return (identify(env),)
 
 
 def _label(parcels: list[Parcel]) -> Reward:

@@ -1,6 +1,6 @@
 """TorchRL's collectors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,29 +11,46 @@ from rollbook.envs.wrappers import is_instance
 from rollbook.episodes.devices import to_host
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
+from rollbook.integrations.resuming import KEY, goes_on_from, reopen, trainer_state
 from rollbook.integrations.streams import Streams
 from rollbook.integrations.torchrl_rewards import ScoreSource
+from rollbook.integrations.torchrl_settings import describe
+from rollbook.runs.folder import PathLike
 from rollbook.runs.run import Run
 
-__all__ = ["Run", "recorded"]  # Both in one line of the user's script.
+__all__ = ["Run", "recorded", "resumed"]  # All in one line of the user's script.
 
 FREE = -1
 ASYNC_COLLECTORS = "MultiAsyncCollector", "MultiaSyncDataCollector"
 
 
+def resumed(
+    path: PathLike, state: Mapping[str, Any] | None, config: object = None, **options: Any
+) -> Run:
+    """The run as it was at a recorded collector's `state_dict()`. `options` are `Run`'s."""
+    return reopen(path, config, state.get(KEY) if state else None, **options)
+
+
 def recorded(collector: Any, run: Run) -> Any:
-    """The same collector. Each batch that it yields is counted, and ends an iteration."""
+    """The same collector. Each batch that it yields is counted, and ends an iteration.
+
+    The run gets its settings and envs, and its `state_dict()` holds the run's state.
+    """
     if getattr(collector, "replay_buffer", None) is not None:
         raise InputError("a collector that fills a replay buffer itself yields no batches to count")
+    settings, envs = describe(collector)
+    run.add_config(settings)
+    for env in envs:
+        run.add_env(env)
     return _Collector(collector, run)
 
 
 class _Collector(Proxy):
-    __slots__ = ("_counter",)
+    __slots__ = ("_counter", "_run")
 
     def __init__(self, collector: Any, run: Run):
         super().__init__(collector)
-        self._counter = _Counter(collector, run)
+        self._counter, self._run = _Counter(collector, run), run
 
     def __iter__(self) -> Iterator[Any]:
         next_batch = partial(next, iter(self._inner), None)
@@ -42,6 +59,16 @@ class _Collector(Proxy):
 
     def next(self) -> Any:
         return self._counter.collect(self._inner.next)
+
+    def state_dict(self) -> Any:
+        state = self._inner.state_dict()
+        if not self._run.closed:
+            state[KEY] = trainer_state(self._run)
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], **options: Any) -> None:
+        self._inner.load_state_dict(state_dict, **options)
+        goes_on_from(self._run, state_dict.get(KEY))
 
 
 class _Counter:
@@ -57,8 +84,10 @@ class _Counter:
         self._score = ScoreSource(collector)
 
     def collect(self, next_batch: Callable[[], Any]) -> Any:
+        self._run.unfinished = True  # It stays so if the collector raises.
         if (batch := self._score.collect(next_batch)) is not None:
             self._count(batch)
+        self._run.unfinished = False
         return batch
 
     def _count(self, batch: Any) -> None:

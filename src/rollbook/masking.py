@@ -272,7 +272,7 @@ def _matched(pattern: re.Pattern[str], text: str, start: int, end: int) -> re.Ma
 
 
 def _without(text: str, spans: list[Span]) -> str:
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
     for start, end in sorted(spans):
         if start >= done:
             pieces += text[done:start], MASK

@@ -23,6 +23,7 @@ import sysconfig
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from importlib import machinery
 from itertools import islice
 from pathlib import Path
@@ -44,6 +45,7 @@ POINTING_NAME = re.compile(
     re.I,
 )
 POINTING_TEXT = re.compile(r"[/\\]|^~|^\.\.$|\w[:(]|[A-Za-z_]\.[A-Za-z_]|\d\.\d+\.\d")
+BAD_PATH = OSError, ValueError, RuntimeError  # The last is for `~nobody`.
 MAX_FILES = 500  # A larger package is known by its folder alone.
 CLOCK_SLACK = 2.0  # Seconds.
 
@@ -61,12 +63,12 @@ def remember(config: Config) -> None:
     if isinstance(run := config.get("run_dir"), str):
         _record([_fact("run", run)])
     for claim in _claims(config):
-        facts: list[str | None] = [_fact(claim.text), *_checkpoint_facts(claim)]
-        for source in _sources(claim.where):
-            facts += source.place_fact(claim), source.content_fact(claim)
-            if isinstance(sys.path_importer_cache.get(str(source.folder)), _OnlyThese):
-                del sys.path_importer_cache[str(source.folder)]
-        _record(facts)
+        _record([_fact(claim.text), *_checkpoint_facts(claim)])
+        with suppress(*BAD_PATH):
+            for source in _sources(claim.where):
+                _record([source.place_fact(claim), source.content_fact(claim)])
+                if isinstance(sys.path_importer_cache.get(str(source.folder)), _OnlyThese):
+                    del sys.path_importer_cache[str(source.folder)]
 
 
 def check(
@@ -85,7 +87,7 @@ def check(
     """
     path, given = Path(folder).expanduser().absolute(), set(map(remembered, named))
     claims = dict.fromkeys(each for each in _claims(config) if each.text not in given)
-    doubts = [each.text for each in claims if not _is_own(each)]
+    doubts = list(dict.fromkeys(each.text for each in claims if not _is_own(each)))
     if writes and not _is_recorded(_fact("run", str(path))):
         doubts += _links_out(path)
     if not doubts:
@@ -110,11 +112,11 @@ def _claims(config: Config) -> Iterator[Claim]:
         elif key in CODE_KEYS:
             yield from _code_claims(value)
         elif key == "env_kwargs":
-            yield from _argument_claims("", value)
+            yield from _argument_claims(value)
         elif key == "env_literals" and isinstance(value, Mapping):
             for name, text in value.items():
                 with suppress(ValueError, SyntaxError, TypeError):  # Then no env gets it either.
-                    yield from _argument_claims(str(name), ast.literal_eval(text))
+                    yield from _argument_claims({name: ast.literal_eval(text)})
         elif key in ("teacher", "init_from") and isinstance(value, str) and value[:1] != "<":
             path = Path(value).expanduser()
             for file in filter(_is_file, (path, path / "checkpoints" / "latest.safetensors")):
@@ -140,23 +142,30 @@ def _code_claims(value: object) -> Iterator[Claim]:
             yield Claim(reference, target.rpartition(":")[0])
         elif bracket:  # An id with arguments, as in `Pendulum-v1(g=2)`.
             with suppress(InputError):  # Then no env gets them either.
-                yield from _argument_claims("", _keywords(reference, arguments))
+                yield from _argument_claims(_keywords(reference, arguments))
 
 
-def _argument_claims(name: str, value: object) -> Iterator[Claim]:
+def _argument_claims(arguments: object) -> Iterator[Claim]:
+    for name, value in arguments.items() if isinstance(arguments, Mapping) else ():
+        texts = sorted(set(_pointing_texts(str(name), value)))
+        listed = f"the env argument {name}={', '.join(texts)}"
+        modules = (re.match(r".+\.py(?=:|$)|\w+(?=[.:]|$)", text) for text in texts)
+        yield from {Claim(listed, module[0] if module else None) for module in modules}
+
+
+def _pointing_texts(name: str, value: object) -> Iterator[str]:
     """Numbers and plain words pass. What an env makes of other text cannot be known."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _argument_claims(name, key)
-            yield from _argument_claims(f"{name}_{key}" if name else str(key), item)
+            yield from _pointing_texts(name, key)
+            yield from _pointing_texts(f"{name}_{key}", item)
     elif isinstance(value, list | tuple | set):
         for item in value:
-            yield from _argument_claims(name, item)
+            yield from _pointing_texts(name, item)
     elif isinstance(value, str | bytes):
         text = value if isinstance(value, str) else value.decode("latin-1")
         if text and (POINTING_NAME.search(name) or POINTING_TEXT.search(text)):
-            module = re.match(r"(.+\.py)(?::|$)|(\w+)(?=[.:]|$)", text)
-            yield Claim(f"the env argument {name}={text}", module and (module[1] or module[2]))
+            yield text
 
 
 def _links_out(run: Path) -> Iterator[str]:
@@ -168,7 +177,11 @@ def _links_out(run: Path) -> Iterator[str]:
 
 
 def _is_own(claim: Claim) -> bool:
-    if not (sources := _sources(claim.where)):
+    try:
+        sources = _sources(claim.where)
+    except BAD_PATH:
+        return False
+    if not sources:
         return any(map(_is_recorded, (_fact(claim.text), *_checkpoint_facts(claim))))
     copies = [each for each in sources if not _is_recorded(each.place_fact(claim))]
     if not all(_is_recorded(each.content_fact(claim)) and each.drop_bytecode() for each in copies):
@@ -246,14 +259,14 @@ def _sources(where: str | None) -> list[Source]:
         waiting = [Source(file.parent, file.stem)]
     else:
         name = where.partition(".")[0]
-        waiting = [Source(folder, name) for folder in _folders_with(name) or [Path.cwd()]]
+        waiting = [Source(folder, name) for folder in _folders_with(name)]
     found: dict[Source, list[Path]] = {}
     while waiting:
         if (source := waiting.pop()) in found or _is_installed(source.folder):
             continue
         files = found[source] = source.files()
         for file in files if len(files) <= MAX_FILES else ():
-            imported, mentioned = _module_names(file)
+            imported, mentioned = _module_names(_read(file) if file.suffix == ".py" else b"")
             waiting += (Source(source.folder, name) for name in imported | mentioned)
             # The working folder may be searched first.
             waiting += (Source(Path.cwd(), name) for name in imported)
@@ -261,24 +274,25 @@ def _sources(where: str | None) -> list[Source]:
 
 
 def _folders_with(name: str) -> list[Path]:
-    """Where Python would find a top-level module. A namespace package may lie in several."""
-    try:
+    """Where a top-level module may come from. Only an installed one precedes the working folder."""
+    spec = None
+    with suppress(ImportError, ValueError):
         spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):
-        return []
     if spec is None:
+        return [Path.cwd()]
+    parts = spec.submodule_search_locations  # A namespace package may lie in several folders.
+    if parts is None and not spec.has_location:  # It is built into Python.
         return []
-    if spec.submodule_search_locations is None:
-        return [Path(str(spec.origin)).parent if spec.has_location else Path(os.__file__).parent]
-    folders = [Path(each).absolute().parent for each in spec.submodule_search_locations]
-    return folders if spec.has_location else [*folders, Path.cwd()]
+    folders = [Path(each).absolute().parent for each in parts or [str(spec.origin)]]
+    return [] if spec.has_location and _is_installed(folders[0]) else [*folders, Path.cwd()]
 
 
-def _module_names(file: Path) -> tuple[set[str], set[str]]:
+@lru_cache(maxsize=2 * MAX_FILES)
+def _module_names(code: bytes) -> tuple[set[str], set[str]]:
     """The top-level modules that a file imports, and those that it may name in an entry point."""
     imported, mentioned = set[str](), set[str]()
     with suppress(SyntaxError, ValueError, RecursionError):  # Importing it will say so.
-        for node in ast.walk(ast.parse(_read(file) if file.suffix == ".py" else b"")):
+        for node in ast.walk(ast.parse(code)):
             if isinstance(node, ast.Import):
                 imported.update(alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
     env_configs = _env_configs(stored | config, arguments.env, env_kwargs)
     policy = checkpoint.policy(config["network"])
 
-    scores = {}
+    scores: dict[str | None, Score] = {}
     for name, env_config in env_configs.items():
         video = _video_file(arguments.video, name if scores else None)
         episodes = _evaluation(arguments, video)(
@@ -203,7 +203,7 @@ def _own_columns(episodes: "Episodes") -> "dict[str, Array]":
 def _as_json(score: Score) -> dict[str, object]:
     from rollbook.episodes.table import holds_text
 
-    episodes, columns = score.episodes, {}
+    episodes, columns = score.episodes, dict[str, dict[str, object]]()
     for name, values in _own_columns(episodes).items():
         columns[name] = {"values": values}
         if not holds_text(values):

@@ -24,6 +24,7 @@ SMALL = {"progress": False, "num_envs": 2, "rollout_steps": 16, "hidden": 8, "st
 SMALL |= {"epochs": 2, "eval_episodes": 2, "eval_every": 96, "checkpoint_every": 64}
 SMALL |= {"batch_size": 8, "learning_starts": 16, "buffer_size": 100, "train_every": 3}
 SMALL |= {"teacher_steps": 32, "offline_updates": 2}
+inexact = pytest.mark.filterwarnings("ignore:.*not exact")
 
 
 class Crash(Exception):  # noqa: N818
@@ -66,7 +67,7 @@ def crash(algorithm, env, out, at=224, **given):
         pytest.param("ppo", "brax/fast", {"max_episode_steps": 50}, marks=needs("brax")),
     ],
 )
-@pytest.mark.filterwarnings("ignore:column 'first' never")
+@pytest.mark.filterwarnings("ignore:column 'first' never", "error:.*not exact")
 def test_a_resumed_run_equals_one_that_never_stopped(algorithm, env, settings):
     if env == "Taxi-v4":
         env = next(name for name in gym.registry if "Taxi" in name)
@@ -80,6 +81,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(algorithm, env, settings):
     assert_same_run("run", "calm")
 
 
+@inexact
 def test_rows_after_the_checkpoint_are_kept_as_superseded():
     class Hundred(Scripted):
         def reset(self, **options):
@@ -106,6 +108,7 @@ class Moody(Counting):
 @pytest.mark.parametrize(
     "make", [partial(Moody, 500), lambda: vector([partial(Counting, 500)] * 2)]
 )
+@inexact
 def test_episodes_that_cannot_be_replayed_are_cut_and_the_books_balance(make):
     seen = []
     crash("dqn", make, "run", eval_episodes=0, eval_every=0)
@@ -141,6 +144,7 @@ def test_a_signal_in_the_middle_of_an_iteration_costs_nothing(number, error):
     assert_same_run("run", train("ppo", Counting, "calm").path)
 
 
+@inexact
 def test_an_envs_own_error_leaves_the_weights_and_an_earlier_place_to_resume_from():
     class Fragile(Counting):
         failures = 2
@@ -227,6 +231,67 @@ def test_a_run_that_is_not_ours_or_has_lost_its_checkpoints_is_never_started_aga
         rb.resume("run", steps=640)
 
 
+def test_a_run_starts_again_only_if_it_never_had_a_checkpoint():
+    def interrupt(iteration):
+        if iteration.step == 32:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train("ppo", "CartPole-v1", "interrupted", callback=interrupt)
+    crash("ppo", "CartPole-v1", "crashed", at=96)
+    for run in ("interrupted", "crashed"):
+        shutil.rmtree(f"{run}/checkpoints")
+        before = {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
+        with pytest.raises(rb.InputError, match="no checkpoints any more"):
+            rb.resume(run)
+        assert before == {p: p.read_bytes() for p in Path(run).rglob("*") if p.is_file()}
+    crash("ppo", "CartPole-v1", "early", at=64)
+    logged = len(rb.read("early").table("scalars"))
+    result = rb.resume("early")
+    assert result.resumed_at == 0
+    assert result.run.table("superseded")["table"].to_pylist().count("scalars") == logged > 0
+
+
+def test_a_run_is_done_when_its_checkpoint_is_whatever_its_status():
+    crash("ppo", "CartPole-v1", "run")
+    rb.Run("run", resume=True).close("finished")
+    result = rb.resume("run")
+    assert (result.resumed_at, result.steps) == (192, 320)
+
+
+@pytest.mark.parametrize(("at", "resumed_at", "best"), [(32, 0, (32, 5)), (96, 64, (32, 7))])
+def test_best_is_the_best_evaluation_that_stands(at, resumed_at, best):
+    class Judge(Counting):
+        def step(self, action):
+            return self.np_random.random(2, np.float32), float(Path("pay").read_text()), 1, 0, {}
+
+    def pay_next(iteration):
+        Path("pay").write_text(next(pays))
+        die_at(at)(iteration)
+
+    settings = {"eval_env": Judge, "eval_every": 32, "steps": 128, "resume": "auto"}
+    pays = iter(["6", "1000", "0"])
+    Path("pay").write_text("7")
+    with pytest.raises(Crash):
+        train("ppo", Counting, "run", callback=pay_next, **settings)
+    Path("pay").write_text("5")
+    lower = lambda _: Path("pay").write_text("4")  # noqa: E731
+    assert train("ppo", Counting, "run", callback=lower, **settings).resumed_at == resumed_at
+    about = checkpoints.load("run", "best").about
+    assert (about["step"], about["evaluation"]["mean"]) == best
+    assert Path("run/checkpoints/superseded.safetensors").exists()
+
+
+def test_a_run_may_be_moved_while_it_trains():
+    def move(iteration):
+        if iteration.step == 96:
+            Path("run").rename("elsewhere")
+
+    result = train("ppo", "CartPole-v1", "run", callback=move)
+    assert (result.path.name, Path("run").exists()) == ("elsewhere", False)
+    assert_same_run("elsewhere", train("ppo", "CartPole-v1", "calm").path)
+
+
 def test_a_second_job_gives_way_if_the_first_moves_on_while_it_starts():
     def make():
         if overtake:
@@ -268,6 +333,7 @@ def test_a_checkpoint_from_before_the_first_step_resumes_exactly():
     assert_same_run("run", train("qdagger", "CartPole-v1", "calm", teacher=teacher).path)
 
 
+@inexact
 def test_the_rest_of_a_game_whose_reset_was_swallowed_does_not_score():
     class Game(Scripted):
         def step(self, action):

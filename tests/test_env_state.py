@@ -66,10 +66,19 @@ def test_state_that_is_offered_comes_back_exactly(env, settings):
 
 
 @needs("jax")
-@pytest.mark.parametrize("mode", ["truncate_episodes", "complete_episodes"])
-def test_state_that_is_lost_is_warned_of_and_on_record(mode):
-    with pytest.warns(UserWarning, match=r"not exact: the envs lost .*Curriculum\.level"):
-        result = interrupted_and_resumed(Curriculum, batch_mode=mode)
+@pytest.mark.parametrize("settings", [{}, {"batch_mode": "complete_episodes", "rollout_steps": 4}])
+def test_state_that_is_lost_is_warned_of_and_on_record(settings):
+    class Slow(Counting):
+        """Replay cannot see what it has lost."""
+
+        level = 0
+
+        def reset(self, **options):
+            self.level += 1
+            return super().reset(**options)
+
+    with pytest.warns(UserWarning, match=r"not exact: the envs lost Slow\.level\."):
+        result = interrupted_and_resumed(Slow, **settings)
     (note,) = result.run.state.notes
     assert note.startswith(f"The resume at step {result.resumed_at} was not exact")
 

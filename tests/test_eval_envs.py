@@ -20,7 +20,7 @@ ENVS = """
 import toys
 class Pays(toys.Counting):
     def __init__(self, pay=1, steps=3):
-        self.pay, self.steps = pay, steps
+        self.pay, self.steps, self.longest = pay, steps, 1
     def step(self, action):
         self.t += 1
         return self.np_random.random(2, "f"), self.pay, self.t == self.steps, False, {}

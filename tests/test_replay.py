@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import rollbook as rb
 from rollbook.algorithms import dqn
 from rollbook.envs.config import EnvConfig
 from rollbook.envs.make import open_envs
-from rollbook.replay import buffer, frames
+from rollbook.replay import buffer, frames, memory
 from rollbook.rollouts.collector import Collector, player_for
 
 
@@ -108,6 +110,23 @@ def test_a_million_atari_transitions_take_under_8_gb(monkeypatch):
     replay = dqn.create(rb.Settings(steps=10**7), atari, spaces.Discrete(18)).replay
     assert replay.capacity == 1_000_000
     assert 84 * 84 * 1e6 < replay.nbytes < 8e9
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/slurm/job/step", "slurm/job/memory.max"),
+        ("4:memory:/slurm/job/step", "memory/slurm/job/memory.limit_in_bytes"),
+        ("4:cpu,memory:/docker/abc", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_a_jobs_memory_limit_counts_in_either_version_of_cgroups(line, file, monkeypatch):
+    Path(file).parent.mkdir(parents=True)
+    Path(file).write_text("1000\n")
+    Path("own").write_text(f"5:pids:/other\n{line}\n")
+    monkeypatch.setattr(memory, "CGROUPS", Path())
+    monkeypatch.setattr(memory, "OWN_CGROUPS", Path("own"))
+    assert memory.free_bytes() < 1000
 
 
 def test_a_buffer_that_cannot_fit_is_refused_with_its_size(tmp_path):

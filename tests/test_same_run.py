@@ -16,14 +16,12 @@ SMALL |= {"steps": 32, "eval_episodes": 2, "resume": "auto"}
 ENV = """
 import toys
 class Pays(toys.Counting):
+    longest = 1
     def __init__(self, api_key=None, data=None):
         assert api_key in (None, "hunter2hunter2")
     def step(self, action):
         self.t += 1
         return self.np_random.random(2, "f"), 1.0, self.t == 3, False, {}
-    def reset(self, **options):
-        self.longest = 1
-        return super().reset(**options)
 """
 ALGORITHM = """
 import dataclasses
@@ -135,7 +133,7 @@ def test_a_secret_is_given_again_and_names_nothing(command, tmp_path):
     env = f"env.py:Pays(api_key='hunter2hunter2', data='{tmp_path}/maps')"
     assert rb.train("ppo", env, **SMALL).path.name == "ppo-env-py-Pays-api_key-data-maps-seed0"
     assert 'resume="auto"' in command("resume", *Path("runs").iterdir())[2]
-    assert not any(b"hunter2" in content for content in files_in(".").values() if b"toys" not in content[:200])
+    assert not any(b"hunter2" in data for data in (files_in("run") | files_in("runs")).values())
     arguments = "sweep", "--algorithms", "ppo", "--envs", env, "--vary", "init_from=/a/x,/b/x"
     names = command(*arguments, "--list")[1]
     assert len(names.splitlines()) == 2

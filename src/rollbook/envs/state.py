@@ -42,8 +42,8 @@ _KNOWN_STATE = {
 _LIBRARIES = {"gymnasium", "gym", "stable_baselines3", "rollbook"}
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 MAX_DEPTH = 4
-MAX_ITEMS = 1000  # Of one collection.
-MAX_VALUES = 1 << 18  # Of one array. A larger one is sampled.
+MAX_ITEMS = 10_000  # Of one attribute.
+MAX_BYTES, SAMPLES = 1 << 22, 4096  # A larger array is sampled.
 
 
 class EnvState:
@@ -154,11 +154,11 @@ def attribute_checksums(envs: Iterable[object]) -> dict[str, int]:
     for layer in (layer for env in envs for layer in walk_with_sub_envs(env)):
         if _package(layer) in _LIBRARIES:
             continue
-        for attribute, value in getattr(layer, "__dict__", {}).items():
+        for attribute, value in list(getattr(layer, "__dict__", {}).items()):
             if attribute == "_np_random_seed":  # Gymnasium's note of the last seed that was given.
                 continue
             name = f"{type(layer).__name__}.{attribute}"
-            for part in _contents(value, _package(layer), MAX_DEPTH):
+            for part in islice(_contents(value, _package(layer), MAX_DEPTH), MAX_ITEMS):
                 checksums[name] = zlib.crc32(part, checksums.get(name, 0))
     return checksums
 
@@ -171,20 +171,21 @@ def _contents(value: object, package: str, depth: int) -> Iterator[bytes]:
     if isinstance(value, bool | int | float | str | bytes):
         yield ascii(value).encode()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield value.flat[:: 1 + value.size // MAX_VALUES].tobytes()
+        whole = value.nbytes <= MAX_BYTES
+        yield (value if whole else value.flat[:: 1 + value.size // SAMPLES]).tobytes()
     elif isinstance(value, np.random.Generator):
         yield ascii(value.bit_generator.state).encode()
     elif isinstance(value, np.random.RandomState):
         yield from _contents(value.get_state(), package, 1)
     elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         yield ascii(value.getstate()).encode()
-    elif isinstance(value, Mapping | list | tuple | deque | set | frozenset):
+    elif isinstance(value, dict | list | tuple | deque | set | frozenset):
         yield b"%d" % len(value)
         if not isinstance(value, set | frozenset):  # Their order differs between processes.
-            inner = islice(value.values() if isinstance(value, Mapping) else value, MAX_ITEMS)
+            inner = value.values() if isinstance(value, dict) else value
     elif _is_helper(value, package):
         inner = getattr(value, "__dict__", {}).values()
-    for item in inner if depth else ():
+    for item in list(islice(inner, MAX_ITEMS if depth else 0)):  # A thread may be adding to it.
         yield from _contents(item, package, depth - 1)
 
 

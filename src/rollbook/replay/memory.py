@@ -8,6 +8,7 @@ import jax
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def free_bytes() -> int:
@@ -24,11 +25,11 @@ def free_bytes() -> int:
 
 def _limit_files() -> Iterator[Path]:
     """Of this process's cgroup and of those above it. A container sees its own as the root."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    for line in OWN_CGROUPS.read_text().splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):
             if not controllers:  # Version 2 has one tree for all of them.
                 yield CGROUPS / group / "memory.max"
             elif "memory" in controllers.split(","):
-                yield CGROUPS / controllers / group / "memory.limit_in_bytes"
+                yield CGROUPS / "memory" / group / "memory.limit_in_bytes"

@@ -1,7 +1,7 @@
 """Stepping an actor and a batch of host envs together, into [time, env] blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -88,6 +88,14 @@ class Player(ABC):
         return np.ones(self.num_envs, bool)
 
 
+def offered_states(saved: Mapping[str, Any] | None) -> list[State]:
+    """Each env's state in what a player saved, however the envs were shared out over workers."""
+    slices = (saved or {}).get("slices", [saved])
+    if not all(each and "states" in each for each in slices):
+        return []
+    return [state for each in slices for state in each["states"]]
+
+
 class SelfPlayingEnvs(Envs):
     """Envs that are played elsewhere."""
 
@@ -148,7 +156,7 @@ class HostPlayer(Player):
         if "origins" in saved and isinstance(envs, SerialEnvs):
             return self._replay(envs, actor, saved, seed)
         if "seed" not in saved:
-            self._load(saved.get("states"))
+            self._load(offered_states(saved))
             return super().restore(actor, saved, seed)
         self._load(saved["first_states"])
         anew = super().restore(actor, saved, saved["seed"])

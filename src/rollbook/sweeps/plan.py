@@ -42,6 +42,8 @@ def plan(
     names = [Algorithm.of(_named(each)).name for each in _listed("algorithms", algorithms)]
     places = [_named(each) for each in _listed("envs", envs)]
     fixed = checked_settings(None, fixed)
+    for table in fixed.get("eval_envs", {}).values():
+        table |= {"env": _named(table["env"])} if "env" in table else {}
     grid = {
         name: [checked_settings(None, {name: value})[name] for value in _listed(name, values)]
         for name, values in sorted(vary.items())

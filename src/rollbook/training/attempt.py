@@ -148,7 +148,9 @@ class Attempt:
 
     def _train(self, last: Resumption | None) -> Result:
         settings, stored, (algorithm, env, *_) = self._settings, self._stored, self._request
-        at = stored.position(last.checkpoint.about, settings) if stored and last else Position()
+        at = Position()
+        if stored and last:
+            stored.check_steps(at := stored.position(last.checkpoint.about, settings), settings)
         name, sinks = short_name(env), list(self._sinks)
         if settings.progress:
             sinks.append(TerminalSink(f"{short_name(algorithm.name)} on {name}", settings.steps))

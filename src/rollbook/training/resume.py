@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError, NoRunError, RunExistsError
 from rollbook.masking import masked
 from rollbook.references import is_reference
+from rollbook.rollouts.players import offered_states
 from rollbook.runs.folder import RunFolder
 from rollbook.runs.identity import Identity, as_text, identity_of, stored_value
 from rollbook.runs.moving import config_as_moved
@@ -100,6 +102,14 @@ class Stored:
     def _data(self) -> RunData:
         return read(self.folder.path)
 
+    def _attempt_of(self, checkpoint: Config) -> tuple[int, Config]:
+        """The one that wrote it, or else the last that trained."""
+        attempts = enumerate(self.manifest["attempts"])
+        trained = {n: each for n, each in attempts if "env_literals" in (each.get("config") or ())}
+        number = checkpoint.get("attempt")
+        number = number if number in trained else max(trained, default=0)
+        return number, trained.get(number, {"config": self.config})
+
     # Its settings
 
     def with_added(self, settings: Config) -> dict[str, Any]:
@@ -174,13 +184,12 @@ class Stored:
 
     def _identity(self) -> Identity:
         """As of its checkpoint, since whatever a later attempt did is about to be superseded."""
-        attempts = self.manifest["attempts"]
-        attempts = attempts[: (self.checkpoint or {}).get("attempt", len(attempts)) + 1]
+        number, attempt = self._attempt_of(self.checkpoint or {})
         rows = self._data.table("envs").to_pylist()
-        trained = [r for r in rows if r["role"] == "training" and r["attempt"] < len(attempts)]
+        trained = [row for row in rows if row["role"] == "training" and row["attempt"] <= number]
         newest = max(trained, key=lambda row: row["attempt"], default=None)
         envs = [self._data.envs[newest["digest"]]] if newest else []
-        found = identity_of(self.manifest | {"attempts": attempts[-1:]}, envs)
+        found = identity_of(self.manifest | {"attempts": [attempt]}, envs)
         return dataclasses.replace(found, code=found.code or {})  # Its settings are all known.
 
     def _other_eval_envs(self, asked: Config, ours: Mapping[str, EvaluationEnv]) -> Iterator[str]:
@@ -215,12 +224,15 @@ class Stored:
 
     # Where it left off
 
-    def position(self, about: Config, settings: Settings) -> Position:
-        at, steps = Position.of(about), self.config["steps"]
-        if settings.steps < min(at.step, steps):
-            raise InputError(f"steps={settings.steps:,}, but the run has trained for {at.step:,}")
-        at.stopped &= settings.steps <= steps
+    def position(self, checkpoint: Config, settings: Settings) -> Position:
+        """A run that a callback or its target stopped goes on if it is given more steps."""
+        at = Position.of(checkpoint)
+        at.stopped &= settings.steps <= self._attempt_of(checkpoint)[1]["config"]["steps"]
         return at
+
+    def check_steps(self, at: Position, settings: Settings) -> None:
+        if settings.steps < min(at.step, self.config["steps"]):
+            raise InputError(f"steps={settings.steps:,}, but the run has trained for {at.step:,}")
 
     def is_done(self, settings: Settings, *, evaluates: bool) -> bool:
         """The checkpoint decides, since any program that closes a run can call it finished.
@@ -229,9 +241,8 @@ class Stored:
         """
         if not self.checkpoint or self.manifest["status"] != "finished":
             return False
-        at = Position.of(self.checkpoint)
-        stopped = at.stopped and settings.steps <= self.config["steps"]
-        ended = stopped or settings.steps - at.step < self.config["num_envs"]
+        at = self.position(self.checkpoint, settings)
+        ended = at.stopped or settings.steps - at.step < self.config["num_envs"]
         return ended and (at.evaluated_step == at.step or not evaluates)
 
     def warn_of_old_scores(self, changes: list[str]) -> None:
@@ -329,14 +340,11 @@ def restore(parts: Parts, last: Resumption) -> Beginning:
 
 def _lost(before: Config, after: Config) -> Iterator[str]:
     """What a player's envs had at the checkpoint, and do not have now that they are restored."""
-    for pair in zip(before.get("slices", ()), after.get("slices", ()), strict=False):
-        yield from _lost(pair[0] or {}, pair[1] or {})
-    if "attributes" in before:
-        differing = before["attributes"].items() ^ after.get("attributes", {}).items()
-        yield from (name for name, _ in differing)
-    for number, state in enumerate(after.get("states", ())):
-        had = before["states"][number] if "states" in before else {}
-        yield from (f"the state of {name}" for name in state if had.get(name, UNSAVED) == UNSAVED)
+    for old, new in zip(*(each.get("slices", [each]) for each in (before, after)), strict=False):
+        if old and "attributes" in old:
+            yield from dict(old["attributes"].items() ^ (new or {}).get("attributes", {}).items())
+    for had, has in zip_longest(offered_states(before), offered_states(after), fillvalue={}):
+        yield from (f"the state of {name}" for name in has if had.get(name, UNSAVED) == UNSAVED)
 
 
 def roll_back_best(
@@ -367,9 +375,8 @@ def put_on_record(run: Run, changes: list[str], inexact: str | None) -> None:
         )
     if inexact:
         run.add_note(f"The {at} was not exact: {inexact}.")
-        advice = "an env or a wrapper can offer its state with state_dict and load_state_dict"
-        advice = f"; {advice}" if " lost " in inexact else ""
-        warnings.warn(f"the {at} is not exact: {inexact}{advice}", stacklevel=1)
+        advice = "An env keeps what it remembers if it has state_dict() and load_state_dict()"
+        warnings.warn(f"the {at} is not exact: {inexact}. {advice}", stacklevel=1)
 
 
 def last_evaluations(data: RunData, at: Position) -> dict[str, Episodes]:

@@ -58,7 +58,8 @@ def resume(run: PathLike, *, callback: Callback | None = None, **keywords: Any) 
     stored = Stored(RunFolder(run))
     path, keywords = stored.folder.path, keywords | {"out": run, "resume": "auto"}
     given = checked_settings(None, keywords, stored.config["algorithm"])
-    config = not_given(stored.config, given)
+    # Unmasked, since a run of 0.3.0 still holds its secrets.
+    config = not_given(stored.folder.read_manifest(raw=True)["config"], given)
     unread = {"init_from": config.pop("init_from", None)} if stored.checkpoint else {}
     trust_code = given.get("trust_code", False)
     config = trusted_config(config, path, trust_code=trust_code, writes=True) | unread
@@ -80,7 +81,8 @@ def _in_usual_folder(request: Request) -> Result:
     if given.get("resume"):
         # 0.3.0 left secrets and arguments' paths in the name.
         older = _usual_folder(*map(without_folders, (algorithm.name, remembered(env))), given)
-        candidates, edited = [s for each in {usual, older} for s in _runs_like(each)], None
+        candidates = [run for each in dict.fromkeys((usual, older)) for run in _runs_like(each)]
+        edited = None
         # An exact match comes before one that would need `allow_changes`.
         for allow in sorted({False, given.get("allow_changes", False)}):
             for stored in candidates:

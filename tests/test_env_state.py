@@ -1,5 +1,6 @@
 """What envs remember comes back with a resume, or else the run says that it did not."""
 
+import argparse
 import warnings
 from collections import deque
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 from toys import Counting, needs, vector
 
 import rollbook as rb
-from rollbook.envs.state import EnvState, attribute_checksums
+from rollbook.envs.state import Attributes, EnvState
 from rollbook.training import snapshots
 
 SMALL = {"progress": False, "num_envs": 2, "rollout_steps": 16, "hidden": 8, "steps": 192}
@@ -131,13 +132,11 @@ class Teacher:
         self.wins = {"easy": [0]}
 
 
-def test_attributes_show_a_change_inside_the_users_own_objects_but_not_in_a_librarys():
-    def checksums(wins):
-        env = Counting()
-        env.teacher, env.window = Teacher(), warnings.catch_warnings(record=bool(wins))
-        env.teacher.wins["easy"][0] = wins
-        env = gym.wrappers.RecordEpisodeStatistics(env)
-        env.reset(seed=0)
-        return attribute_checksums([env]).items()
-
-    assert {name for name, _ in checksums(0) ^ checksums(1)} == {"Counting.teacher"}
+def test_what_is_remembered_is_seen_in_the_users_own_objects_but_not_in_a_librarys():
+    env = Counting()
+    env.teacher, env.parser, env.file = Teacher(), argparse.ArgumentParser(), "/tmp/1234.xml"
+    wrapped = gym.wrappers.RecordEpisodeStatistics(env)
+    wrapped.reset(seed=0)
+    attributes = Attributes([wrapped])
+    env.teacher.wins["easy"][0], env.parser.prog, wrapped.episode_count = 1, "another", 1
+    assert list(attributes.changed()) == ["Counting.teacher"]

@@ -148,10 +148,30 @@ def _decoded(value: object) -> object:
     return _COLLECTIONS[tag](map(_decoded, content))
 
 
-def attribute_checksums(envs: Iterable[object]) -> dict[str, int]:
-    """One checksum over all these envs for each attribute, named as `Class.attribute`."""
+class Attributes:
+    """Sees which of some new envs' attributes change as they are played.
+
+    One that never does, such as the name of a temporary file, is not something that they remember.
+    """
+
+    def __init__(self, envs: Sequence[object]):
+        self._envs = envs
+        self._first = list(map(_checksums, envs))
+
+    def changed(self, indices: Iterable[int] = ()) -> dict[str, int]:
+        """For each `Class.attribute`, one checksum over these envs, or by default over all."""
+        found: dict[str, int] = {}
+        for index in list(indices) or range(len(self._envs)):
+            for name, checksum in (
+                _checksums(self._envs[index]).items() - self._first[index].items()
+            ):
+                found[name] = zlib.crc32(b"%d %d" % (index, checksum), found.get(name, 0))
+        return found
+
+
+def _checksums(env: object) -> dict[str, int]:
     checksums: dict[str, int] = {}
-    for layer in (layer for env in envs for layer in walk_with_sub_envs(env)):
+    for layer in walk_with_sub_envs(env):
         if _package(layer) in _LIBRARIES:
             continue
         for attribute, value in list(getattr(layer, "__dict__", {}).items()):

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from rollbook.envs.batching import check_shapes
 from rollbook.envs.protocol import Envs, HostEnvs, Start, Step
 from rollbook.envs.serial import SerialEnvs, replay
-from rollbook.envs.state import EnvState, State, attribute_checksums
+from rollbook.envs.state import Attributes, EnvState, State
 from rollbook.episodes.devices import stack_to_host
 from rollbook.episodes.table import Array
 from rollbook.rollouts.history import History
@@ -111,22 +110,31 @@ class HostPlayer(Player):
         self._history: History | None = None
         self._last_reset: dict[str, Any] = {}
         self._in_episodes = False  # Or else no episode has begun, or all were played to their end.
+        self._env_states: list[EnvState] = []
+        self._attributes: Attributes | None = None
 
-    @cached_property
-    def _env_states(self) -> list[EnvState]:
-        return [EnvState(env) for env in self._envs.originals]
+    def _watch_envs(self) -> Attributes:
+        """From the first reset of envs that may be saved. An evaluation's are spared the cost."""
+        if self._attributes is None:
+            self._attributes = Attributes(self._envs.originals)
+            self._env_states = [EnvState(env) for env in self._envs.originals]
+            if isinstance(self._envs, SerialEnvs):
+                self._envs.keep_states(self._env_states)
+        return self._attributes
 
     def reset(self, actor: Actor, seed: int, *, seed_each_episode: bool) -> None:
         if seed_each_episode:  # Only training is ever resumed.
             self._begin(actor, self._envs.reset(seed, seed_each_episode=True))
             self._history = None
             return
-        if isinstance(self._envs, SerialEnvs):
-            self._envs.keep_states(self._env_states)
+        attributes = self._watch_envs()
         states = [state.save() for state in self._env_states]
         self._begin(actor, self._envs.reset(seed))
-        attributes = attribute_checksums(self._envs.originals)
-        self._last_reset = {"seed": seed, "first_states": states, "attributes": attributes}
+        self._last_reset = {
+            "seed": seed,
+            "first_states": states,
+            "attributes": attributes.changed(),
+        }
 
     def observations(self) -> Any:
         return self._obs
@@ -139,13 +147,13 @@ class HostPlayer(Player):
             return saved
         assert isinstance(envs, SerialEnvs)
         # Just after a reset, an env may still hold what its last step left, and will overwrite.
-        stepped = [env for env, age in zip(envs.envs, self._history.ages, strict=True) if age]
+        stepped = self._history.ages.nonzero()[0].tolist()
         return {
             **saved,
             **self._history.saved(),
             "origins": envs.origins,
             "first_states": envs.first_states,
-            "attributes": attribute_checksums(stepped or envs.envs),
+            "attributes": self._watch_envs().changed(stepped),
             "obs": tree_leaves(self._obs),
             "memory": self._state,
             "starts": self._starts,
@@ -153,6 +161,7 @@ class HostPlayer(Player):
 
     def restore(self, actor: Actor, saved: Any, seed: int) -> Array:
         envs, saved = self._envs, saved or {}
+        self._watch_envs()
         if "origins" in saved and isinstance(envs, SerialEnvs):
             return self._replay(envs, actor, saved, seed)
         if "seed" not in saved:
@@ -168,7 +177,6 @@ class HostPlayer(Player):
             env.load(state)
 
     def _replay(self, envs: SerialEnvs, actor: Actor, saved: Any, seed: int) -> Array:
-        envs.keep_states(self._env_states)
         continued = replay(envs, saved)
         self._load(saved.get("states"))
         start = envs.restart({index: seed + index for index in np.flatnonzero(~continued).tolist()})

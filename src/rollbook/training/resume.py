@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -343,7 +342,8 @@ def _lost(before: Config, after: Config) -> Iterator[str]:
     for old, new in zip(*(each.get("slices", [each]) for each in (before, after)), strict=False):
         if old and "attributes" in old:
             yield from dict(old["attributes"].items() ^ (new or {}).get("attributes", {}).items())
-    for had, has in zip_longest(offered_states(before), offered_states(after), fillvalue={}):
+    states = offered_states(after)
+    for had, has in zip(offered_states(before) or [{}] * len(states), states, strict=False):
         yield from (f"the state of {name}" for name in has if had.get(name, UNSAVED) == UNSAVED)
 
 

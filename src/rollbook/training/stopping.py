@@ -31,7 +31,8 @@ class StopRequest:
     def watched(self) -> Iterator[None]:
         """Have signals answered even while Python cannot run a handler."""
         with ExitStack() as stack:
-            if os.name == "posix" and (signals := _untouched(DEFAULTS)):
+            can_start = os.name == "posix" and not hasattr(sys, "frozen")
+            if can_start and (signals := _untouched(DEFAULTS)):
                 with suppress(OSError), ExitStack() as starting:  # Or the handler does without.
                     self._watchdog = _Watchdog(signals, starting)
                     stack.enter_context(starting.pop_all())
@@ -48,7 +49,7 @@ class StopRequest:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         before, self.signal, now = self.signal, number, time.monotonic()
-        if self._watchdog:
+        if self._watchdog and self._watchdog.process.poll() is None:
             # A handler may run long after its signal, so only the watchdog knows when that came.
             if self._watchdog.saw_second() or before == number == signal.SIGINT:
                 self._watchdog.tell(watchdog.OBEYING)
@@ -80,7 +81,7 @@ class _Watchdog:
         may_kill = not (hasattr(sys, "ps1") or "ipykernel" in sys.modules)
         numbers = (str(int(each)) for each in (os.getpid(), may_kill, *signals))
         command = [sys.executable, "-I", "-S", watchdog.__file__, *numbers]
-        stack.enter_context(
+        self.process = stack.enter_context(
             subprocess.Popen(command, stdin=their_in, stdout=their_out, start_new_session=True)
         )
         stack.callback(self.tell, watchdog.DONE)

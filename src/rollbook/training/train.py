@@ -80,7 +80,9 @@ def _in_usual_folder(request: Request) -> Result:
     usual = _usual_folder(short_name(algorithm.name), short_name(env), given)
     if given.get("resume"):
         # 0.3.0 left secrets and arguments' paths in the name.
-        older = _usual_folder(*map(without_folders, (algorithm.name, remembered(env))), given)
+        older = _usual_folder(
+            without_folders(algorithm.name), without_folders(remembered(env)), given
+        )
         candidates = [run for each in dict.fromkeys((usual, older)) for run in _runs_like(each)]
         edited = None
         # An exact match comes before one that would need `allow_changes`.

@@ -15,8 +15,10 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,21 +26,27 @@ import numpy as np
 
 from rollbook.masking import masked
 from rollbook.mutations import (
-    attributes_changed,
+    construction_of,
+    effects_of,
+    functions_in,
+    global_definitions,
     is_seed,
-    names_changed,
-    unstable_globals,
+    public_effects,
 )
 from rollbook.references import is_reference, resolve
 from rollbook.sources import (
     bytecode_digest,
+    code_of,
     digest_of,
     effective_nodes,
+    imported_files,
     is_users_file,
     is_users_module,
     nested_codes,
     node_of,
     normal_form,
+    parsed,
+    text_of,
 )
 
 JSON = Any  # None, a flag, a number, text, or lists and dicts of those.
@@ -47,13 +55,21 @@ MAX_ITEMS = 1000  # An array with more is stored as a digest.
 SAMPLE_BYTES = 1 << 20
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _ABSOLUTE = re.compile(r"(?:[A-Za-z]:[\\/]|[\\/]|~/)(?:[^\\/\n(]*[\\/])+(?=[^\\/])")
-_NOT_BEHAVIOUR = {"metadata", "render", "render_mode", "close", "spec", "_abc_impl"}
+# Members of a class that count only if another of its methods names them.
+_INCIDENTAL = {"render", "close", "__repr__", "__str__", "__del__"}
+_NOT_BEHAVIOUR = {"metadata", "render_mode", "spec", "_abc_impl"}
+# An env, a model, a run, a generator, a file or a lock has such methods, and is all state.
+_LIVE = [
+    *(("step", "reset"), ("learn", "predict"), ("flush", "close"), ("getstate", "seed")),
+    *(("debug", "warning"), ("acquire", "release"), ("__next__",), ("step", "zero_grad")),
+]
 
 
 class CodeDigest(NamedTuple):
     name: str
     digest: str
     files: list[str]
+    changes: frozenset[str]  # The attributes and outer variables that the code writes to.
 
 
 def stored_value(value: object) -> JSON:
@@ -74,22 +90,31 @@ def code_digest(code: object) -> CodeDigest | None:
     """For a function, class, object or reference. None if it holds no code of the user's."""
     if isinstance(code, str):
         code = resolve(code) if is_reference(code) else None
-    walk = _Walk()
+    walk = _Walk(frozenset())
     described = walk.of(code)
     if not walk.parts:
         return None
+    if walk.changed & walk.read:  # Some of the values that it took in are the code's own state.
+        walk = _Walk(frozenset(walk.changed))
+        described = walk.of(code)
     while isinstance(code, functools.partial):
         code = code.func
     name = getattr(code, "__name__", None) or getattr(code, "name", None)
     name = name if isinstance(name, str) else type(code).__name__
-    return CodeDigest(name, json_digest([described, walk.parts]), walk.files)
+    digest = _masked_digest(json.dumps([described, walk.parts], sort_keys=True))
+    return CodeDigest(name, digest, walk.files, frozenset(walk.changed))
+
+
+@functools.lru_cache(1024)
+def _masked_digest(text: str) -> str:
+    return json_digest(masked(json.loads(text)))
 
 
 def file_digest(path: str) -> str | None:
     """From a file's size and both its ends, which is quick for one of any size."""
     with suppress(OSError, ValueError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
+        if Path(path).is_file():
+            with Path(path).open("rb") as file:
                 start, size = file.read(SAMPLE_BYTES), file.seek(0, os.SEEK_END)
                 file.seek(max(size - SAMPLE_BYTES, 0))
                 return digest_of(b"%d" % size + start + file.read())
@@ -117,7 +142,7 @@ def is_users_class(kind: type) -> bool:
 
 
 def _is_users_function(function: FunctionType) -> bool:
-    file = function.__code__.co_filename
+    file = code_of(function).co_filename
     if file.startswith("<") and function.__module__:  # A library's dataclass has such methods.
         return is_users_module(function.__module__)
     return is_users_file(file)
@@ -163,7 +188,7 @@ class _Values:
         self._open.append(id(value))
         try:
             return self._compound(value)
-        except Exception:  # An object's own methods may raise anything.
+        except Exception:  # noqa: BLE001 - An object's own methods may raise anything.
             return f"<{type(value).__name__}>"
         finally:
             self._open.pop()
@@ -173,8 +198,10 @@ class _Values:
             return self._code(value)
         if isinstance(value, Mapping):
             return {self._key(key): self.of(item) for key, item in value.items()}
-        if isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":
+        if isinstance(value, list | tuple | deque) or type(value).__name__ == "ListConfig":
             return [self.of(item) for item in value]
+        if isinstance(value, bytes | complex | range | slice):
+            return repr(value)
         if isinstance(value, set | frozenset):
             return sorted((self.of(item) for item in value), key=json.dumps)
         if hasattr(type(value), "tolist"):
@@ -188,6 +215,8 @@ class _Values:
             return self._object(value, fields) if callable(value) else self._fields(value, fields)
         if inspect.isroutine(getattr(value, "__dict__", {}).get("__wrapped__")):  # As from `jit`.
             return self.of(value.__wrapped__)
+        if isinstance(value, np.dtype):
+            return str(value)
         if inspect.isroutine(value) or isinstance(value, np.ufunc):
             return library_name(value)
         for method in ("model_dump", "to_dict"):  # Pydantic, ml_collections, RLlib and others.
@@ -216,8 +245,10 @@ class _Values:
         name = self._code(kind) if own else kind.__name__
         if fields is None and (kind.__module__.startswith("numpy.random") or _is_live(value)):
             return f"<{name}>"
-        if fields is None and kind.__module__.startswith("torch.nn"):
-            return " ".join(str(value).split())
+        if any(base.__module__.startswith("torch.nn.") for base in kind.__mro__):
+            return " ".join(str(value).split()).replace(kind.__name__, name, 1)  # Not its weights.
+        if kind.__module__.startswith(("gymnasium.spaces", "gym.spaces")):
+            return str(value)
         fields = settings_of(value) if fields is None else fields
         if not fields and not own and " at 0x" not in (text := str(value)):
             return _ADDRESS.sub("", text)
@@ -242,35 +273,27 @@ class _Values:
         assert found is not None
         held = closure_of(code) if isinstance(code, FunctionType) else {}
         numbers = {k: v for k, v in held.items() if type(v) in (int, float) and not is_seed(k)}
-        unchanged = numbers.keys() - names_changed(code.__code__) if numbers else ()  # type: ignore[union-attr]
-        shown = {name: numbers[name] for name in sorted(unchanged)}
+        shown = {name: numbers[name] for name in sorted(numbers.keys() - found.changes)}
         return f"{spelled(code.__name__.strip('<>'), shown)}@{found.digest[:8]}"
 
 
 def _is_live(value: object) -> bool:
-    """An env, a model, a run or a file is state through and through."""
-    kind = value.__class__
-    pairs = ("step", "reset"), ("learn", "predict"), ("flush", "close"), ("getstate", "seed")
-    pairs += (("debug", "warning"), ("acquire", "release"))  # type: ignore[assignment]
-    return any(hasattr(kind, first) and hasattr(kind, second) for first, second in pairs)
+    return any(all(hasattr(value.__class__, name) for name in names) for names in _LIVE)
 
 
 def settings_of(value: object) -> dict[str, object]:
-    """An object's attributes, less those that its methods change."""
+    """An object's attributes, less its state."""
     kind: type = value.__class__
     own = dict(getattr(value, "__dict__", {}))
     slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
     own |= {n: getattr(value, n) for n in slots if not n.startswith("__") and hasattr(value, n)}
-    changed = attributes_changed(kind)
-    names = own.keys() - changed
-    if not is_users_class(kind) and "__init__" in dir(kind) and own:
-        # A library's object keeps much else. Its constructor says which attributes are settings.
-        with suppress(ValueError, TypeError):
-            taken = inspect.signature(kind).parameters
-            names = {name for name in names if name.lstrip("_") in taken} or {
-                name for name in names if not name.startswith("_")
-            }
-    return {name.lstrip("_"): own[name] for name in sorted(names) if not is_seed(name)}
+    if not own:
+        return {}
+    made, names = construction_of(kind), own.keys() - public_effects(kind).own
+    if not is_users_class(kind):  # A library's object keeps much that is no setting.
+        names = {name for name in names if name in made.kept or not name.startswith("_")}
+    kept = (name for name in sorted(names) if not (is_seed(name) or made.is_volatile(name)))
+    return {name.lstrip("_"): own[name] for name in kept}
 
 
 def closure_of(function: FunctionType) -> dict[str, object]:
@@ -286,14 +309,14 @@ class _Body(NamedTuple):
     digest: str
     names: frozenset[str]  # Of variables and attributes alike.
     globals: tuple[str, ...]
-    imports: tuple[str, ...]
+    imports: ast.AST | None  # The function itself, if it imports anything when it is called.
 
 
 @functools.lru_cache(8192)
 def _body(code: CodeType) -> _Body:
     steps = [step for each in nested_codes(code) for step in dis.get_instructions(each)]
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    imports = tuple(sorted({step.argval for step in steps if step.opname == "IMPORT_NAME"}))
+    imports = node_of(code) if any(step.opname == "IMPORT_NAME" for step in steps) else None
     names = {name for each in nested_codes(code) for name in (*each.co_names, *each.co_freevars)}
     if (node := node_of(code)) is None:
         return _Body(bytecode_digest(code), frozenset(names), tuple(sorted(loaded)), imports)
@@ -311,78 +334,100 @@ def _body(code: CodeType) -> _Body:
 class _Walk(_Values):
     """Follows values into the user's code, and lists each function and class that it reaches."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: frozenset[str]):
+        """`state` has the names of the variables and attributes whose values do not count."""
         super().__init__(comparing=True)
         self.parts: list[JSON] = []
         self.files: list[str] = []
-        self._numbers: dict[int, int] = {}
-        self._kept: list[object] = []  # So that no id is used twice.
+        self.read: set[str] = set()
+        self.changed: set[str] = set()
+        self._state = state
+        self._numbers: dict[object, int] = {}
 
     def _users_code(self, code: type | FunctionType) -> JSON:
-        if id(code) not in self._numbers:
-            number = self._numbers[id(code)] = len(self.parts)
+        if code not in self._numbers:
+            number = self._numbers[code] = len(self.parts)
             self.parts.append(None)
-            self._kept.append(code)
             opened, self._open = self._open, []
-            part = self._class(code) if isinstance(code, type) else self._function(code)
-            self.parts[number], self._open = masked(part), opened
-        return f"#{self._numbers[id(code)]}"
+            try:
+                describe = self._class if isinstance(code, type) else self._function
+                self.parts[number] = describe(code)
+            finally:
+                self._open = opened
+        return f"#{self._numbers[code]}"
+
+    def _settings(self, values: Mapping[str, object]) -> dict[str, object]:
+        data = {name for name, value in values.items() if not _is_code(value)}
+        self.read |= data
+        kept = (n for n in sorted(values) if n not in data or not (n in self._state or is_seed(n)))
+        return {name: values[name] for name in kept}
 
     def _fields(self, value: object, fields: Mapping[str, object]) -> JSON:
-        changed = attributes_changed(value.__class__)
-        kept = {k: v for k, v in fields.items() if k not in changed and not is_seed(k)}
+        changed = public_effects(value.__class__).own
+        kept = self._settings({name: fields[name] for name in fields.keys() - changed})
         return [self._code(value.__class__), self.of(kept)]
 
-    def _class(self, kind: type) -> JSON:
-        methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
-        changed = {name for each in methods for name in names_changed(each.__code__, but="self")}
-        members = {}
-        for name, member in sorted(vars(kind).items()):
-            if isinstance(member, staticmethod | classmethod):
-                member = member.__func__
-            elif isinstance(member, property | functools.cached_property):
-                member = getattr(member, "fget", None) or getattr(member, "func", None)
-            if name in _NOT_BEHAVIOUR or name in changed or is_seed(name):
-                continue
-            if isinstance(member, FunctionType):
-                if _is_generated(member, kind):
-                    continue
-            elif name.startswith("__") or inspect.isdatadescriptor(member):
-                continue
-            members[name] = self.of(member)
+    def _class(self, kind: Any) -> JSON:
+        members: dict[str, object] = {}
+        for name, member in vars(kind).items():
+            if functions := functions_in(member):
+                if not _is_generated(name, functions[-1], kind):
+                    members[name] = functions
+            elif not (name.startswith("__") or inspect.isdatadescriptor(member)):
+                members[name] = member
+        named = {
+            name
+            for key, member in members.items()
+            for function in functions_in(vars(kind)[key])
+            for name in function.__code__.co_names
+            if key not in _INCIDENTAL
+        }
         for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
             if field.default_factory is not dataclasses.MISSING:
-                members[field.name] = self.of(field.default_factory)
-        return [[self.of(base) for base in kind.__bases__], members]
+                members[field.name] = field.default_factory
+        # `self.log.append(...)` changes the class's own list, but `self.level += 1` makes a copy.
+        shared = {f".{name}" for name, each in vars(kind).items() if not isinstance(each, Hashable)}
+        self.read |= shared
+        kept = members.keys() - _NOT_BEHAVIOUR - (_INCIDENTAL - named)
+        kept -= {name[1:] for name in shared & self._state}
+        described = self.of(self._settings({name: members[name] for name in kept}))
+        return [[self.of(base) for base in kind.__bases__], described]
 
-    def _function(self, function: FunctionType) -> JSON:
-        code, scope = function.__code__, function.__globals__
-        body = _body(code)
+    def _function(self, function: Any) -> JSON:
+        code, scope = code_of(function), function.__globals__
+        body, effects = _body(code), effects_of(code)
         self.files.append(code.co_filename)
+        self.changed |= effects.others | {f".{name}" for name in effects.own}
+        held = {name: value for name, value in closure_of(function).items() if name in body.names}
+        held |= {name: scope[name] for name in body.globals if name in scope}
+        if data := [name for name in body.globals if not _is_code(held.get(name, type))]:
+            # What a global holds now may be chance. How it was defined is not.
+            definitions, volatile = global_definitions(function)
+            unsure = [name for name in data if name in volatile or name in self._state]
+            held = {name: value for name, value in held.items() if name not in unsure}
+            held |= {f"={n}": definitions.get(n) for n in unsure if not is_seed(n)}
+        values = {name: self._used(each, body.names) for name, each in self._settings(held).items()}
         positional = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
-        held = {name: value for name, value in closure_of(function).items() if name in body.names}
-        unstable = unstable_globals(code) | names_changed(code)
-        held |= {name: scope[name] for name in body.globals if name in scope}
-        held = {k: v for k, v in held.items() if k not in unstable or _is_code(v)}
-        held |= defaults | (function.__kwdefaults__ or {})
-        values = {
-            name: self._used(held[name], body.names) for name in sorted(held) if not is_seed(name)
-        }
-        return [body.digest, values, [_imported_later(name) for name in body.imports]]
+        defaults |= function.__kwdefaults__ or {}
+        given = {name: self.of(each) for name, each in defaults.items() if not is_seed(name)}
+        return [
+            body.digest,
+            values,
+            given,
+            body.imports and _imports(body.imports, code.co_filename),
+        ]
 
     def _used(self, value: object, names: frozenset[str]) -> JSON:
         """Of a module or of a script's arguments, only what the function names."""
         is_module = isinstance(value, ModuleType) and is_users_module(value.__name__)
-        is_arguments = isinstance(value, argparse.Namespace | SimpleNamespace) or (
-            dataclasses.is_dataclass(value) and not callable(value)
-        )
-        own = vars(value) if (is_module or is_arguments) and hasattr(value, "__dict__") else {}
-        if id(value) in self._open or not (is_module or names & own.keys()):
+        is_arguments = isinstance(value, argparse.Namespace | SimpleNamespace)
+        own = vars(value) if is_module or is_arguments else {}
+        used = {name: own[name] for name in names & own.keys() if not name.startswith("__")}
+        if id(value) in self._open or not (used or is_module):
             return self.of(value)
         self._open.append(id(value))
-        used = sorted(name for name in names & own.keys() if not is_seed(name))
-        found = {name: self._used(own[name], names) for name in used if not name.startswith("__")}
+        found = {name: self._used(each, names) for name, each in self._settings(used).items()}
         self._open.pop()
         return found
 
@@ -391,14 +436,26 @@ def _is_code(value: object) -> bool:
     return isinstance(value, type | FunctionType | ModuleType)
 
 
-def _is_generated(method: FunctionType, kind: type) -> bool:
+def _is_generated(name: str, method: FunctionType, kind: type) -> bool:
     """Whether `dataclass` or its like has written it, as each Python does in its own way."""
-    if not method.__name__.startswith("__"):
-        return False
+    if name.startswith("_") and not _is_users_function(method):
+        return True
     made = dataclasses.is_dataclass(kind) or issubclass(kind, tuple)
-    return not _is_users_function(method) or (made and method.__code__.co_filename == "<string>")
+    by_hand = node_of(code_of(method)) is not None or name in ("__call__", "__post_init__")
+    return name == "__annotate_func__" or (made and name.startswith("__") and not by_hand)
 
 
-def _imported_later(name: str) -> str | None:
-    """A module that a function imports when it is called may not be loaded yet."""
-    return None
+@functools.lru_cache(1024)
+def _whole_file(text: str, file: str) -> tuple[str, list[str]]:
+    tree = parsed(text) or ast.Constant(text)
+    return digest_of(normal_form(tree)), imported_files(tree, file)
+
+
+def _imports(function: ast.AST, file: str) -> list[str]:
+    """What a function imports when it is called may not be loaded yet, so the files count whole."""
+    waiting, digests = imported_files(function, file), {}
+    while waiting:
+        if (file := waiting.pop()) not in digests:
+            digests[file], more = _whole_file(text_of(file), file)
+            waiting += more
+    return sorted(digests.values())

@@ -24,7 +24,7 @@ def is_reference(text: str) -> bool:
 
 def resolve(reference: str) -> Callable[..., Any]:
     """The callable that a reference names. `module:Name(key=1)` also binds literal arguments."""
-    target, bracket, arguments = reference.partition("(")
+    target, bracket, _ = reference.partition("(")
     if not is_reference(target):
         raise InputError(f"{reference!r} must have the form package.module:name or file.py:Name")
     where, _, name = target.rpartition(":")
@@ -35,7 +35,7 @@ def resolve(reference: str) -> Callable[..., Any]:
         found = getattr(found, part)
     if not callable(found):
         raise InputError(f"{target} is not a class or a function")
-    return functools.partial(found, **_keywords(reference, arguments)) if bracket else found
+    return functools.partial(found, **literal_keywords(reference)) if bracket else found
 
 
 def remembered(code: Any) -> str:
@@ -74,7 +74,9 @@ def is_literal(value: Any) -> bool:
     return True
 
 
-def _keywords(reference: str, arguments: str) -> dict[str, Any]:
+def literal_keywords(reference: str) -> dict[str, Any]:
+    """Those in the brackets of `Name(size=4)`."""
+    arguments = reference.partition("(")[2]
     try:
         call = ast.parse(f"f({arguments}", mode="eval").body
         if isinstance(call, ast.Call) and not call.args:
@@ -86,13 +88,24 @@ def _keywords(reference: str, arguments: str) -> dict[str, Any]:
 
 def import_own(name: str) -> ModuleType:
     # As under `python -m`, modules in the working folder can be named.
-    if "" not in sys.path:
+    # The folder is added only when needed, since any library could then import its files.
+    top = name.partition(".")[0]
+    if "" not in sys.path and top not in sys.modules and not importlib.util.find_spec(top):
         sys.path.append("")
     forget_edited(Path.cwd(), files_of(Path.cwd(), name))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise InputError(f"cannot import {name}: {error}") from None
+
+
+def is_named_file(module: ModuleType) -> bool:
+    """Whether Rollbook has loaded it, for a reference such as `env.py:Maze`."""
+    return module.__name__ == _module_name(Path(module.__file__ or ""))
+
+
+def _module_name(path: Path) -> str:
+    return f"{path.stem}_{zlib.crc32(bytes(path)):08x}"
 
 
 def _load_file(path: Path) -> ModuleType:
@@ -104,7 +117,7 @@ def _load_file(path: Path) -> ModuleType:
     forget_edited(path.parent, [path])
     if loaded := modules_by_file().get(str(path)):
         return loaded[0]
-    name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"
+    name = _module_name(path)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None

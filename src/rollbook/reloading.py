@@ -66,7 +66,7 @@ def forget_edited(folder: Path, files: Iterable[Path]) -> None:
         if known is None or (known.text, known.found_in) != (text, found_in):
             _sources[file] = Source(text, frozenset(_imports(folder, file, text)), found_in)
         waiting += _sources[file].imports
-    stale |= set(filter(_edited_since_compiled, first_seen))
+    stale |= set(filter(edited_since_compiled, first_seen))
     for file in stale:  # Bytecode goes by the size and by whole seconds, so it misses quick edits.
         with suppress(OSError):
             Path(cache_from_source(str(file))).unlink()
@@ -93,7 +93,7 @@ def _imports(folder: Path, file: Path, text: bytes) -> Iterable[Path]:
                     yield from files_of(start, f"{prefix}.{alias.name}".strip("."))
 
 
-def _edited_since_compiled(file: Path) -> bool:
+def edited_since_compiled(file: Path) -> bool:
     """The user may have imported it before Rollbook saw it. Its bytecode says what was read."""
     with suppress(OSError, struct.error), Path(cache_from_source(str(file))).open("rb") as compiled:
         _, hashed, time, size = struct.unpack("<4I", compiled.read(16))

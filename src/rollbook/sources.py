@@ -12,14 +12,17 @@ import bisect
 import dis
 import functools
 import hashlib
+import importlib.util
 import linecache
-import os
-import site
 import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator
-from types import CodeType
+from contextlib import suppress
+from pathlib import Path
+from types import CodeType, FunctionType
+
+from rollbook.reloading import files_of
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
@@ -28,14 +31,14 @@ _IGNORED_FIELDS |= {"annotation", "simple"}
 _PURE_CALLS = {"len", "str", "repr", "round", "int", "float", "sum", "min", "max", "abs"}
 _PURE_CALLS |= {"mean", "std", "item", "format", "join", "summary", "time", "perf_counter"}
 # Files of Python, of installed libraries and of Rollbook itself are not the user's.
-_LIBRARY_FOLDERS = tuple(
-    os.path.join(os.path.realpath(folder), "")
+_LIBRARY_FOLDERS = [
+    Path(folder).resolve()
     for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
-        site.getusersitepackages(),
-        os.path.dirname(__file__),
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("scripts"),
+        Path(__file__).parent,
     )
-)
+]
 
 
 def digest_of(text: str | bytes) -> str:
@@ -48,9 +51,9 @@ def is_users_file(file: str) -> bool:
     """True also for code with no file, such as a notebook's."""
     if file.startswith("<"):
         return not file.startswith(("<frozen", "<attrs", "<__array"))
-    path = os.path.realpath(file)
-    installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
-    return not installed and not path.startswith(_LIBRARY_FOLDERS)
+    path = Path(file).resolve()
+    installed = {"site-packages", "dist-packages"} & {*path.parts, *Path(file).parts}
+    return not installed and not any(map(path.is_relative_to, _LIBRARY_FOLDERS))
 
 
 def is_users_module(name: str | None) -> bool:
@@ -126,6 +129,27 @@ def effective_nodes(node: ast.AST) -> Iterator[ast.AST]:
             waiting += (v for name, v in ast.iter_fields(each) if name not in _IGNORED_FIELDS)
 
 
+def imported_files(tree: ast.AST, file: str) -> list[str]:
+    """The user's files that the imports anywhere in this tree would run. None is imported."""
+    found: list[Path] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, prefix = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for name in (f"{prefix}.{alias.name}".strip(".") for alias in node.names):
+                roots = Path(file).parents[level - 1 : level] if level else _roots_of(name)
+                found += (each for root in roots for each in files_of(root, name))
+    return list(dict.fromkeys(map(str, found)))
+
+
+def _roots_of(module: str) -> list[Path]:
+    """The folders of the user's from which this module's top package is imported."""
+    with suppress(ImportError, ValueError, AttributeError):
+        if spec := importlib.util.find_spec(module.partition(".")[0]):
+            places = spec.submodule_search_locations or [spec.origin or ""] * spec.has_location
+            return [Path(place).parent for place in places if is_users_file(place)]
+    return []
+
+
 def text_of(file: str) -> str:
     """The source as it is now, or nothing. A notebook keeps its cells in `linecache`."""
     if file == "<string>":
@@ -172,7 +196,9 @@ class Source:
 
     def twin(self, code: CodeType) -> CodeType | None:
         """The code in this text that does the same as loaded code."""
-        named, wanted = self._codes.get(code.co_name, []), bytecode_digest(code)
+        if code in (named := self._codes.get(code.co_name, [])) and code.co_name != "<lambda>":
+            return code
+        wanted = bytecode_digest(code)
         nearest = sorted(named, key=lambda each: abs(each.co_firstlineno - code.co_firstlineno))
         return next((each for each in nearest if bytecode_digest(each) == wanted), None)
 
@@ -184,9 +210,20 @@ class Source:
 _compiled = functools.lru_cache(64)(Source)
 
 
+def code_of(function: FunctionType) -> CodeType:
+    """Its code, with the name of its file, which cloudpickle takes out."""
+    code = function.__code__
+    if code.co_filename != "<dynamic-code>":
+        return code
+    module = getattr(sys.modules.get(function.__module__), "__dict__", {})
+    files = (scope.get("__file__") for scope in (function.__globals__, module))
+    found = (file for file in files if isinstance(file, str) and Path(file).is_file())
+    return code.replace(co_filename=next(found, "<string>"))
+
+
 def source_of(code: CodeType) -> Source:
     flags, file = code.co_flags & __future__.annotations.compiler_flag, code.co_filename
-    return _compiled(text_of(file), flags, file != "<string>" and not os.path.exists(file))
+    return _compiled(text_of(file), flags, file != "<string>" and not Path(file).exists())
 
 
 @functools.lru_cache(8192)

@@ -32,7 +32,7 @@ from typing import NamedTuple
 
 from rollbook.errors import InputError
 from rollbook.masking import masked_text
-from rollbook.references import _keywords, remembered
+from rollbook.references import literal_keywords, remembered
 from rollbook.text import printable
 
 Config = Mapping[str, object]
@@ -137,12 +137,12 @@ def _code_claims(value: object) -> Iterator[Claim]:
         for item in value:
             yield from _code_claims(item)
     elif isinstance(value, str):
-        target, bracket, arguments = (reference := remembered(value)).partition("(")
+        target, bracket, _ = (reference := remembered(value)).partition("(")
         if ":" in target:
             yield Claim(reference, target.rpartition(":")[0])
         elif bracket:  # An id with arguments, as in `Pendulum-v1(g=2)`.
             with suppress(InputError):  # Then no env gets them either.
-                yield from _argument_claims(_keywords(reference, arguments))
+                yield from _argument_claims(literal_keywords(reference))
 
 
 def _argument_claims(arguments: object) -> Iterator[Claim]:

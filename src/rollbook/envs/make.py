@@ -1,5 +1,6 @@
 """From what a user calls an env to a batch that speaks the step protocol."""
 
+import dataclasses
 import functools
 import importlib
 import itertools
@@ -14,6 +15,7 @@ from rollbook.envs.adapters.old_gym import OldGym
 from rollbook.envs.adapters.pettingzoo import Team
 from rollbook.envs.config import EnvConfig, agreed, check_arguments, checked_call, errors_explained
 from rollbook.envs.detect import as_envs, compiled_adapter, vector_adapter
+from rollbook.envs.identity import EnvIdentity, Known, identify, mixture
 from rollbook.envs.protocol import Envs
 from rollbook.envs.proxy import is_tracked, proxies_in, set_aside
 from rollbook.envs.serial import SerialEnvs
@@ -52,11 +54,37 @@ def open_envs(
     count = num_envs or default_num_envs
     if is_name(config.env):
         if family := family_envs(config, count):
-            return family.seeded_once() if for_training else family
+            envs = family.seeded_once() if for_training else family
+            envs.identity = _identity(family, Known(config.env))
+            return envs
         bases = (make_registered(config) for _ in range(_serial_count(count)))
         return serial_envs(bases, config, ours=True, owned=True)
-
     env, make = built(config)
+    envs = _from_object(env, make, config, num_envs, count)
+    envs.identity = envs.identity or _identity(envs, _known(config))
+    return envs
+
+
+def _known(config: EnvConfig) -> Known:
+    maker = resolve(config.env) if isinstance(config.env, str) else config.env
+    if is_ready(maker) or not callable(maker):
+        return Known()
+    maker = functools.partial(maker, **config.env_kwargs)  # One inside it is merged with it.
+    is_class = isinstance(maker.func, type) and not maker.args
+    return Known(keywords=maker.keywords) if is_class else Known(maker=maker)
+
+
+def _identity(envs: Any, known: Known) -> EnvIdentity:
+    if dynamics := getattr(envs, "dynamics", None):
+        params = getattr(dynamics, "params", None)
+        known = dataclasses.replace(known, params=params, limit=envs.limit, repeat=envs.repeat)
+        return identify(dynamics.env, known)
+    return identify(envs.env, known)
+
+
+def _from_object(
+    env: Any, make: Callable[[], Any] | None, config: EnvConfig, num_envs: int | None, count: int
+) -> Envs:
     if module := compiled_adapter(env):
         return cast(Envs, importlib.import_module(module).from_env(env, config, count))
     if comes_from(env, "pettingzoo"):
@@ -131,7 +159,14 @@ def serial_envs(made: Iterable[Any], config: EnvConfig, *, ours: bool, owned: bo
     repeat = config.repeat(own_repeat)
     added_repeat = 1 if own_repeat else repeat
     label: Reward = "raw" if ours else "seen"
-    return SerialEnvs(envs, bases, label, config.columns, added_repeat, owned=owned)
+    known = dataclasses.replace(Known() if ours else _known(config), repeat=added_repeat)
+    identity = mixture(
+        identify(env, dataclasses.replace(known, scored=base))
+        for env, base in zip(envs, bases, strict=True)
+    )
+    serial = SerialEnvs(envs, bases, label, config.columns, added_repeat, owned=owned)
+    serial.identity = identity
+    return serial
 
 
 def built(config: EnvConfig) -> tuple[Any, Callable[[], Any] | None]:

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Array
+
+if TYPE_CHECKING:
+    from rollbook.envs.identity import EnvIdentity
 
 MAX_SEED = 1 << 30
 
@@ -53,6 +56,7 @@ class Envs(ABC):
     on_device = False  # A simulator: looking at a step's flags would wait for its device.
     takes_seeds = True  # Whether each env's first episode depends on the seed that it is given.
     originals: Sequence[Any] = ()  # The live env objects that stepping changes.
+    identity: "EnvIdentity | None" = None  # As `open_envs` found them, before any reset.
 
     def seeded_once(self) -> "Envs":
         """The same envs, for a caller that will give them just one seed."""

@@ -4,11 +4,10 @@
 """
 
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rollbook.digests import JSON, code_digest, file_digest, short_paths, stored_value
@@ -32,6 +31,7 @@ _OWN_BOOKKEEPING = {
     *("checkpoint_every", "progress", "tensorboard", "sinks", "columns", "step_cap"),
     *("eval_every", "eval_episodes", "eval_envs", "target_return", "given"),
 }
+_EARLIER_INTEGRATIONS = {"num_timesteps", "enable_env_runner_and_connector_v2"}
 _ENV_ARGUMENT = re.compile(r"(^|\.)env_(kwargs|config|args)\.")
 _BUDGET = re.compile(
     r"(.*\.)?((total|max|num|n)_)?(env_)?(time)?(steps|frames|episodes|iterations|updates)"
@@ -103,15 +103,19 @@ class Identity:
 
     def _unequal_settings(self, other: "Identity") -> Iterator[tuple[str, str, str]]:
         for key in self.settings | other.settings:
-            # An older run or an import holds only some of the settings that a new run stores.
-            pairs = (self, other), (other, self)
-            if any(
-                key not in a.settings and a.code is None and b.code is not None for a, b in pairs
-            ):
+            if not (self._is_sure_of(key, other) and other._is_sure_of(key, self)):
                 continue
             ours, theirs = self.settings.get(key), other.settings.get(key)
             if not (is_masked(ours) or is_masked(theirs)) and as_text(ours) != as_text(theirs):
                 yield key, as_text(ours), as_text(theirs)
+
+    def _is_sure_of(self, key: str, other: "Identity") -> bool:
+        """An older run or an import holds only some of the settings that a new run stores."""
+        if self.code is not None or other.code is None:
+            return True
+        # Earlier integrations stored their trainer's counters among its settings.
+        with_counters = not _EARLIER_INTEGRATIONS.isdisjoint(self.settings)
+        return key in self.settings and (key in other.settings or not with_counters)
 
     def _unequal_code(self, other: "Identity") -> list[str]:
         theirs = other.code or {}
@@ -140,9 +144,9 @@ def describe_code(code: Sequence[object] | None, config: Config | None = None) -
             digests[name] = found.digest
             files += found.files
     for key, value in _mattering(config or {}, None).items():
-        if isinstance(value, str) and os.path.isabs(value) and (digest := file_digest(value)):
+        if isinstance(value, str) and Path(value).is_absolute() and (digest := file_digest(value)):
             digests[f"the file of {key}"] = digest
-    return {"digests": dict(digests), "commit": git_commit(files)}
+    return {"digests": dict(digests), "commit": git_commit(files, digests)}
 
 
 def identity_of(manifest: Config, envs: Sequence[EnvIdentity], step: int | None = None) -> Identity:
@@ -172,15 +176,20 @@ def identity_of(manifest: Config, envs: Sequence[EnvIdentity], step: int | None 
 
 def _standing(manifest: Config, step: int | None) -> list[tuple[int, Config]]:
     """The attempts whose rows no later one has superseded, each with the step where it began."""
-    attempts = manifest.get("attempts") or [manifest]
+    stretches: list[tuple[int, Config]] = []
+    for attempt in manifest.get("attempts") or [manifest]:
+        start = sum(each.get("step", 0) for each in (attempt.get("positions") or {}).values())
+        for earlier in attempt.get("earlier_configs", ()):  # As before a second call of `learn`.
+            stretches.append((start, {**attempt, "config": earlier["config"]}))
+            start = earlier["until"]
+        stretches.append((start, attempt))
     found: list[tuple[int, Config]] = []
     end = float("inf") if step is None else step
-    for attempt in reversed(attempts):
-        start = sum(each.get("step", 0) for each in (attempt.get("positions") or {}).values())
+    for start, attempt in reversed(stretches):
         if start < end:
             found.insert(0, (start, attempt))
         end = min(end, start)
-    return found or [(0, attempts[-1])]
+    return found or stretches[-1:]
 
 
 def _as_continued(now: Identity, before: Identity, *, has_config: bool) -> Identity:

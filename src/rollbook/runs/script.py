@@ -1,14 +1,400 @@
-"""Digests of an outside trainer's script, and of the user's modules that it imports."""
+"""Digests of an outside trainer's script, and of the user's modules that it imports.
 
-from collections.abc import Sequence
+A script has not run to its end when its run is opened, so it is read and not looked at live.
+Definitions that nothing names are left out, as are the literals that only say which repeat a run
+is and where it goes.
+"""
 
+import ast
+import functools
+import re
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import NamedTuple
+
+from rollbook.digests import code_digest, compared_value, json_digest
+from rollbook.masking import masked, masked_text
+from rollbook.mutations import changed_paths, functions_in, is_seed
+from rollbook.references import is_named_file
+from rollbook.reloading import edited_since_compiled
+from rollbook.sources import (
+    DEFINITIONS,
+    bytecode_digest,
+    called_name,
+    digest_of,
+    effective_nodes,
+    imported_files,
+    is_pure,
+    is_users_file,
+    last_name,
+    normal_form,
+    parsed,
+    source_of,
+    text_of,
+)
+
+SCRIPT = "the script"
+# These two count only for a run whose envs, or whose settings, do not say the same.
 ENV_LITERALS = "the script's env ids"
 BUDGET_LITERALS = "the script's step budget"
 
+_ENV_ID = re.compile(r"([\w.-]+/)?[\w.-]+-v\d+")
+_BUDGET = re.compile(r"total_(env_)?(time)?(steps|frames)|(num|max)_timesteps", re.IGNORECASE)
+_SEEDING = {"manual_seed", "manual_seed_all", "default_rng", "RandomState", "Random", "PRNGKey"}
+_SEEDING |= {"seed", "set_seed", "set_random_seed", "seed_everything", "SeedSequence"}
+_OPEN_A_RUN = {"Run", "RollbookCallback"}
+_RUN_OPTIONS = {"path", "run", "resume", "tensorboard", "sinks", "progress"}
+_WRITE_FILES = {"save", "savefig", "savez", "to_csv", "makedirs", "SummaryWriter"}
+_LOGGING_OPTIONS = {"verbose", "progress_bar", "tensorboard_log", "tb_log_name", "save_path"}
+_LOOK_UP_NAMES = {"globals", "locals", "eval", "exec", "getmembers", "__subclasses__"}
+_ANY_NAME = "*"
+
+
+class _Statement(NamedTuple):
+    digest: str
+    defines: frozenset[str]  # Empty if it counts whether or not anything names it.
+    mentions: frozenset[str]
+    env_ids: list[str]
+    budgets: list[str]
+
+
+class _File(NamedTuple):
+    statements: list[_Statement]
+    imports: list[str]
+
+
+_files: dict[tuple[str, bool], tuple[object, _File]] = {}
+
 
 def script_digests() -> tuple[dict[str, str], list[str]]:
-    return {}, []
+    """The digests by name, and the files that they are of."""
+    frames = _users_frames()
+    main = getattr(sys.modules.get("__main__"), "__dict__", {})
+    top = next((f for f in frames if f.f_globals is main and f.f_code.co_name == "<module>"), None)
+    if top and "__file__" not in main and sys.argv[:1] != ["-c"]:
+        return _cell_digests(top), []
+    if top is None and is_users_file(file := main.get("__file__") or "<frozen>"):
+        script = file  # The run is opened in a thread, or in a process that was spawned.
+    elif frames:  # The program may be a library's, which has called the user's code.
+        script = (top or frames[0]).f_code.co_filename
+    else:
+        return {}, []
+    modules = _users_modules()
+    reached = _reached(script, modules, top.f_code if top else None, as_script=True)
+    digests = _digests(reached, script, modules)
+    for file, module in modules.items():  # Those that a config file names, say.
+        plain = type(getattr(module, "__loader__", None)) is SourceFileLoader
+        if file not in reached and plain and not is_named_file(module):
+            parts = _reached(file, modules, None, as_script=False).values()
+            digests[_short_name(file)] = json_digest([[s.digest for s in each] for each in parts])
+    # Of two files with one name, neither can be set against another run's.
+    names = Counter(map(_short_name, {*modules, *reached} - {script}))
+    return {name: each for name, each in digests.items() if names[name] < 2}, [script]
 
 
-def git_commit(files: Sequence[str]) -> str | None:
+def _users_frames() -> list[FrameType]:
+    """Outermost first."""
+    frames, frame = [], sys._getframe().f_back
+    while frame:
+        frames += [frame] * is_users_file(frame.f_code.co_filename)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _users_modules() -> dict[str, ModuleType]:
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
+            found |= {} if name in ("sitecustomize", "usercustomize") else {file: module}
+    return found
+
+
+@functools.lru_cache(4096)
+def _short_name(file: str) -> str:
+    """Its path from the top of its package."""
+    top = Path(file).parent
+    while (top / "__init__.py").is_file() and top != top.parent:
+        top = top.parent
+    return Path(file).relative_to(top).as_posix()
+
+
+def _digests(
+    reached: dict[str, list[_Statement]], script: str, modules: dict[str, ModuleType]
+) -> dict[str, str]:
+    digests = {
+        SCRIPT if file == script else _short_name(file): json_digest([s.digest for s in statements])
+        for file, statements in reached.items()
+    }
+    everything = [each for statements in reached.values() for each in statements]
+    digests[ENV_LITERALS] = json_digest([text for each in everything for text in each.env_ids])
+    digests[BUDGET_LITERALS] = json_digest([text for each in everything for text in each.budgets])
+    return digests
+
+
+def _reached(
+    start: str, modules: dict[str, ModuleType], code: CodeType | None, *, as_script: bool
+) -> dict[str, list[_Statement]]:
+    """The statements of a file and of those that it imports, less definitions that none names."""
+    files = {start: _read(start, modules.get(start), code, as_script)}
+    waiting = list(files[start].imports)
+    while waiting:
+        if (file := waiting.pop(0)) not in files:
+            files[file] = _read(file, modules.get(file), None, False)
+            waiting += files[file].imports
+    names = set() if as_script and code else {n for s in files[start].statements for n in s.defines}
+    left = [statement for file in files.values() for statement in file.statements]
+
+    def counts(statement: _Statement) -> bool:
+        return _ANY_NAME in names or not statement.defines or bool(statement.defines & names)
+
+    while found := list(filter(counts, left)):
+        left = [statement for statement in left if not counts(statement)]
+        names.update(*(statement.mentions for statement in found))
+    return {name: list(filter(counts, file.statements)) for name, file in files.items()}
+
+
+def _read(file: str, module: ModuleType | None, code: CodeType | None, as_script: bool) -> _File:
+    """A loaded file is read once, so that an edit made while it runs does not count."""
+    version = code or getattr(module, "__spec__", None) or module or text_of(file)
+    known, found = _files.get((file, as_script), (None, None))
+    if found is None or not (known is version or (isinstance(known, str) and known == version)):
+        tree = parsed(text_of(file)) or ast.Module([], [])
+        imports = imported_files(tree, file)
+        if code and not source_of(code).twin(code):
+            found = _File([_opaque(bytecode_digest(code))], imports)
+        elif module and not code and _is_stale(module, tree):
+            live = code_digest({k: v for k, v in vars(module).items() if not k.startswith("__")})
+            found = _File(
+                [_opaque(live.digest if live else json_digest(_constants(module)))], imports
+            )
+        else:
+            found = _File(list(_statements(tree, as_script)), imports)
+        _files[file, as_script] = version, found
+    return found
+
+
+def _opaque(digest: str) -> _Statement:
+    return _Statement(digest, frozenset(), frozenset([_ANY_NAME]), [], [])
+
+
+def _constants(module: ModuleType) -> dict[str, object]:
+    plain = bool | int | float | str
+    return {k: v for k, v in vars(module).items() if isinstance(v, plain) and k[:2] != "__"}
+
+
+def _is_stale(module: ModuleType, tree: ast.Module) -> bool:
+    """Whether the file has been edited since it was imported, in a way that matters."""
+    file = str(module.__file__)
+    if type(module.__loader__) is not SourceFileLoader:  # It may compile files in its own way.
+        return False
+    members = list(vars(module).values())
+    own_classes = (m for m in members if type(m) is type and m.__module__ == module.__name__)
+    members += [member for kind in own_classes for member in vars(kind).values()]
+    functions = [f for m in members for f in functions_in(m) if f.__code__.co_filename == file]
+    if not all(source_of(each.__code__).twin(each.__code__) for each in functions):
+        return True
+    if not edited_since_compiled(Path(file)):
+        return False
+    pairs = [
+        (node.value, vars(module).get(last_name(node.targets[0])))
+        for node in tree.body
+        if isinstance(node, ast.Assign)
+    ]
+    for function in functions:
+        node = source_of(function.__code__).node(function.__code__)
+        pairs += zip(node.args.defaults if node else (), function.__defaults__ or (), strict=False)
+    return any(isinstance(node, ast.Constant) and node.value != value for node, value in pairs)
+
+
+def _cell_digests(frame: FrameType) -> dict[str, str]:
+    """A notebook's cell, and what it uses of the cells before it, as that stands now."""
+    scope, tree = frame.f_globals, parsed(text_of(frame.f_code.co_filename))
+    if tree is None or not tree.body:  # It was typed in or piped, and Python kept no source.
+        statements = [_opaque(bytecode_digest(frame.f_code))]
+        free = {name for name in frame.f_code.co_names if isinstance(scope.get(name), FunctionType)}
+    else:
+        statements = list(_statements(tree, True))
+        names = [node for node in effective_nodes(tree) if isinstance(node, ast.Name)]
+        free = {node.id for node in names} - {path[0] for path in changed_paths(tree)}
+        free -= {node.id for node in names if not isinstance(node.ctx, ast.Load)}
+        free -= {node.name for node in tree.body if isinstance(node, DEFINITIONS)}
+    mentioned = frozenset().union(*(each.mentions for each in statements))
+    used = {}
+    for name in sorted(name for name in free & scope.keys() if not is_seed(name)):
+        if isinstance(value := scope[name], ModuleType):
+            own = (
+                vars(value) if is_users_file(getattr(value, "__file__", None) or "<frozen>") else {}
+            )
+            used[name] = {key: own[key] for key in sorted(mentioned & own.keys())}
+        elif not (isinstance(value, str) and _ENV_ID.fullmatch(value)):
+            used[name] = value
+        else:
+            statements.append(_Statement("", frozenset(), frozenset(), [value], []))
+    found = code_digest(used)
+    earlier = found.digest if found else json_digest(compared_value(used))
+    return _digests({"": statements}, "", {}) | {"the notebook's earlier cells": earlier}
+
+
+def _statements(tree: ast.Module, as_script: bool) -> Iterator[_Statement]:
+    _blank_bookkeeping(tree)
+    for node in tree.body:
+        is_main = isinstance(node, ast.If) and normal_form(node.test).count("'__main__'")
+        if (is_main and not as_script) or normal_form([node]) == "[]":
+            continue
+        if isinstance(node, ast.Import | ast.ImportFrom):  # Each name by itself.
+            for alias in node.names:
+                bound = {(alias.asname or alias.name).partition(".")[0]} - {"*"}
+                text = f"{getattr(node, 'module', '')} {alias.name} {alias.asname}"
+                yield _Statement(digest_of(text), frozenset(bound), frozenset([alias.name]), [], [])
+            continue
+        env_ids, budgets = _take_literals(node)
+        mentions = frozenset(_mentions(node))
+        yield _Statement(digest_of(normal_form(node)), _defines(node), mentions, env_ids, budgets)
+
+
+def _defines(node: ast.stmt) -> frozenset[str]:
+    if isinstance(node, DEFINITIONS):  # Any other decorator may put it in a registry.
+        decorators = (last_name(getattr(each, "func", each)) for each in node.decorator_list)
+        return frozenset([node.name] if set(decorators) <= {"dataclass", "jit"} else [])
+    if isinstance(node, ast.Assign | ast.AnnAssign) and is_pure(node):
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        if all(isinstance(each, ast.Name) for each in targets):
+            return frozenset(map(last_name, targets))
+    return frozenset()
+
+
+def _mentions(tree: ast.AST) -> Iterator[str]:
+    for node in effective_nodes(tree):
+        if isinstance(node, ast.Name | ast.Attribute):
+            yield _ANY_NAME if last_name(node) in _LOOK_UP_NAMES else last_name(node)
+        elif isinstance(node, ast.alias):
+            yield node.name.rpartition(".")[2]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from re.findall(r"\w+", node.value[:200])  # As in "envs:Maze".
+        elif isinstance(node, ast.Call) and called_name(node) == "getattr":
+            yield _ANY_NAME * any(not isinstance(each, ast.Constant) for each in node.args[1:2])
+
+
+def _named_values(tree: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """Each expression that the code gives a name to, in whatever way."""
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    parameters = {node.name: [each.arg for each in node.args.args] for node in functions}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            target, value = node.targets[0], node.value
+            pairs = zip(getattr(target, "elts", [target]), getattr(value, "elts", []), strict=False)
+            yield from ((last_name(each), part) for each, part in pairs if each is not target)
+            yield last_name(target), value
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            yield last_name(node.target), node.value
+        elif isinstance(node, ast.For | ast.comprehension):
+            yield last_name(node.target), node.iter
+        elif isinstance(node, ast.keyword):
+            yield node.arg or "", node.value
+        elif isinstance(node, ast.Dict):
+            keys = (str(getattr(key, "value", "")) for key in node.keys)
+            yield from zip(keys, node.values, strict=True)
+        elif isinstance(node, ast.arguments):
+            yield from zip((a.arg for a in node.args[::-1]), node.defaults[::-1], strict=False)
+        elif isinstance(node, ast.Call) and node.args:
+            name = called_name(node)
+            if name == "add_argument":
+                flag = str(getattr(node.args[0], "value", "")).lstrip("-").replace("-", "_")
+                yield from ((flag, each.value) for each in node.keywords if each.arg == "default")
+            elif name in _SEEDING or ast.unparse(node.func).endswith("random.key"):
+                yield "seed", node.args[0]
+            elif name == "learn":
+                yield "total_timesteps", node.args[0]
+            elif isinstance(node.func, ast.Name):
+                yield from zip(parameters.get(name, ()), node.args, strict=False)
+
+
+def _is_numbers(node: ast.AST) -> bool:
+    """Whether it is `3`, `[0, 1]`, `range(5)` or the like."""
+    leaves = (each for each in ast.walk(node) if isinstance(each, ast.Name | ast.Constant))
+    return all(
+        each.id in ("range", "int", "list")
+        if isinstance(each, ast.Name)
+        else type(each.value) in (int, float)
+        for each in leaves
+    )
+
+
+def _blank(node: ast.AST) -> None:
+    """In place, so that its parent need not be known."""
+    vars(node).clear()
+    node.__class__ = ast.Constant
+    node.value = ...  # type: ignore[attr-defined]
+
+
+def _blank_bookkeeping(tree: ast.Module) -> None:
+    places: set[str] = set()
+    for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
+        opens = called_name(call) in _OPEN_A_RUN
+        dropped = _LOGGING_OPTIONS | (_RUN_OPTIONS if opens else set())
+        path = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "path")]
+        call.keywords = [each for each in call.keywords if each.arg not in dropped]
+        if opens and path:
+            places |= {node.id for node in ast.walk(path[0]) if isinstance(node, ast.Name)}
+            call.args = call.args[1:]
+        elif called_name(call) in _WRITE_FILES:
+            call.args = [a for a in call.args if not isinstance(a, ast.Constant | ast.JoinedStr)]
+    read = {
+        n.id
+        for n in effective_nodes(tree)
+        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
+    }
+    for name, value in list(_named_values(tree)):
+        texts = [n for n in ast.walk(value) if isinstance(getattr(n, "value", None), str)]
+        if (is_seed(name) and _is_numbers(value)) or (name in places - read and is_pure(value)):
+            _blank(value)
+        elif name in places and any("/" in text.value for text in texts):  # type: ignore[attr-defined]
+            for text in texts:
+                _blank(text)
+        elif isinstance(value, ast.Constant) and isinstance(value.value, str):
+            value.value = masked({name: value.value})[name]  # Another token makes no other run.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            node.value = masked_text(node.value)
+
+
+def _take_literals(statement: ast.AST) -> tuple[list[str], list[str]]:
+    """Its env ids and step budgets, which are blanked."""
+    constants = (node for node in effective_nodes(statement) if isinstance(node, ast.Constant))
+    env_ids = [node for node in constants if _ENV_ID.fullmatch(str(node.value))]
+    budgets = [
+        v for name, v in _named_values(statement) if _BUDGET.fullmatch(name) and _is_numbers(v)
+    ]
+    texts = list(map(normal_form, env_ids)), list(map(normal_form, budgets))
+    for node in (*env_ids, *budgets):
+        _blank(node)
+    return texts
+
+
+def git_commit(files: Sequence[str], digests: dict[str, str]) -> str | None:
+    """That of the repository around the first of these files, or else around the working folder."""
+    with suppress(OSError):
+        folder = next((Path(file).parent for file in files if Path(file).is_file()), Path())
+        return _commit(folder.resolve(), json_digest(digests))
+    return None
+
+
+@functools.lru_cache(64)
+def _commit(folder: Path, _: str) -> str | None:
+    """Asked again once the code has changed."""
+    if not any((each / ".git").exists() for each in (folder, *folder.parents)):
+        return None
+    with suppress(subprocess.SubprocessError):
+        command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+        asked = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, timeout=10, check=False
+        )
+        return asked.stdout.strip() or None
     return None

@@ -18,7 +18,7 @@ from rollbook.envs.state import EnvState, State
 from rollbook.episodes.table import Episodes
 from rollbook.errors import InputError
 from rollbook.networks.policy import Policy
-from rollbook.references import _keywords, is_reference, resolve
+from rollbook.references import is_reference, literal_keywords, resolve
 from rollbook.rollouts.evaluate import Evaluator
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs.run import Run
@@ -78,7 +78,7 @@ def held_out_config(training: EnvConfig, table: Mapping[str, Any]) -> EnvConfig:
     env, own = table.get("env", training.env), dict(table)
     arguments = {}
     if isinstance(env, str) and "env" in table and "(" in env:
-        arguments, env = _keywords(env, env.partition("(")[2]), env.partition("(")[0]
+        arguments, env = literal_keywords(env), env.partition("(")[0]
     if "env" not in table and is_ready(env):
         raise InputError("it must name an env of its own, since the ready env cannot be copied")
     base = EnvConfig(env, columns=training.columns) if is_ready(env) else training

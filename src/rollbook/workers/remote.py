@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rollbook.envs.identity import mixture
 from rollbook.envs.protocol import first_seed
 from rollbook.episodes.table import Array
 from rollbook.errors import RollbookError
@@ -33,7 +34,9 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
         self._slices = [slice(*pair) for pair in itertools.pairwise(edges)]
         self._opened_on = [-1] * workers  # The generation of each worker that has these envs.
         self._seed, self._each_episode, self._blocks = 0, False, 0
-        (self.observation_space, self.action_space, self.reward), *_ = self._gather(lambda *_: [])
+        opened = self._gather(lambda *_: [])
+        self.observation_space, self.action_space, self.reward, _ = opened[0]
+        self.identity = mixture(identity for *_, identity in opened)
 
     def player(self) -> Player:
         self._pool.share_code()  # A user's network may have been imported since.

@@ -50,7 +50,7 @@ class Worker:
         refuse_team(envs)
         if for_training:
             refuse_normalisers(envs.originals[:1])
-        return envs.observation_space, envs.action_space, envs.reward
+        return envs.observation_space, envs.action_space, envs.reward, envs.identity
 
     def reset(self, key: int, actor: Any, seed: int, first: int, each_episode: bool) -> None:
         """`first` is this slice's place in the whole batch."""

@@ -1,5 +1,6 @@
 """ale-py's `AtariVectorEnv`."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -37,6 +38,7 @@ def by_name(name: str, config: EnvConfig, num_envs: int) -> PoolEnvs:
         keywords[FRAME_LIMIT] = config.max_episode_steps * skip
     signal = AtariSignal.take(keywords, "reward_clipping", "episodic_life", "life_loss_info")
     env = checked_call(make, **keywords, num_envs=num_envs, reward_clipping=False)
+    env.spec = dataclasses.replace(gymnasium.spec(name), kwargs=keywords)  # As `make_vec` would.
     return PoolEnvs(AleVector(env, env, raw=True), config.columns, owned=True, signal=signal)
 
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from rollbook.envs.config import EnvConfig, checked_call, errors_explained
 from rollbook.envs.functional import SCORE, Dynamics, FunctionalEnvs, Moved
+from rollbook.envs.identity import BRAX_LIMIT
 from rollbook.envs.raw import raw_step
 from rollbook.envs.tracing import Env, Passthrough, reward_effect, rewrapped
 from rollbook.envs.wrappers import comes_from, is_instance, walk
@@ -23,7 +24,6 @@ AUTORESET = "AutoResetWrapper", "BraxAutoResetWrapper"
 RANDOMISATION = "DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"
 # What these do, `FunctionalEnvs` does: with fresh resets, and with the final observation kept.
 REPLACED = "EpisodeWrapper", "VmapWrapper", "EvalWrapper", *AUTORESET
-BRAX_LIMIT = 1000
 
 
 def by_name(name: str, config: EnvConfig, num_envs: int) -> FunctionalEnvs:

@@ -9,6 +9,7 @@ from rollbook.envs import infos
 from rollbook.envs.protocol import Start, Step
 from rollbook.envs.vector import VectorEnvAdapter
 from rollbook.envs.vector_envs import VectorEnvs
+from rollbook.envs.wrappers import comes_from
 from rollbook.episodes.columns import Column
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
@@ -75,6 +76,8 @@ class PoolEnvs(VectorEnvs):
                 f"must divide its num_envs ({self.num_envs})"
             )
         self._signal, self._remake = signal, remake
+        # EnvPool fixes its seeds when it is made.
+        self.takes_seeds = remake is not None or not comes_from(adapter.core, "envpool")
         self._batches: list[Array] = []
         self._info: Any = None
 

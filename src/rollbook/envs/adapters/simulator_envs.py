@@ -27,6 +27,7 @@ class SimulatorEnvs(HostEnvs):
     """Policies are given the simulator's tensors, on its device."""
 
     on_device = True
+    takes_seeds = False
 
     def __init__(self, adapter: Simulator, columns: Mapping[str, Column], *, owned: bool):
         self._adapter, self._torch, self._owned = adapter, adapter.torch, owned
@@ -112,6 +113,8 @@ class SimulatorEnvs(HostEnvs):
 
 class SimulatorVecEnvs(VectorEnvs):
     """A simulator under Stable-Baselines3's wrappers, whose policies are given NumPy arrays."""
+
+    takes_seeds = False
 
     def __init__(
         self,

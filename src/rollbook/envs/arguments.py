@@ -1,0 +1,161 @@
+"""The arguments that an env or a wrapper was made with, even if nothing kept a record of them.
+
+Only what differs from the defaults is listed, so that an argument which a later version of a
+library adds makes no difference. The env is only looked at, and may be in mid-episode.
+"""
+
+import functools
+import inspect
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollbook.digests import JSON, compared_value, is_users_class, json_digest
+from rollbook.mutations import Effects, Names, construction_of, is_seed, reached_effects
+
+MAX_SHOWN = 200  # A value with more characters is kept as a digest.
+# What Gymnasium and the vector libraries call how an env is batched, drawn, placed or seeded.
+PLUMBING = {
+    *("render_mode", "render_modes", "render_fps", "screen_width", "screen_height", "viewer"),
+    *("num_envs", "batch_size", "num_threads", "thread_affinity_offset", "autoreset_mode"),
+    *("vectorization_mode", "vector_kwargs", "disable_env_checker", "device", "sim_device"),
+    *("spec", "metadata", "base_path", "gym_reset_return_info", "reward_threshold", "log_dir"),
+    *("env", "venv", "verbose"),
+}
+_CALLS = frozenset(
+    {"step", "reset", "render", "close", "seed", "step_async", "step_wait", "send", "recv"}
+    | {"observation", "action", "reward", "observe", "action_masks", "_step", "_reset"}
+)
+_PHYSICS = ("opt.gravity", "opt.wind", "opt.timestep", "body_mass", "geom_friction", "geom_size")
+_PHYSICS += ("dof_damping", "actuator_gear")  # type: ignore[assignment]
+_SCALARS = bool, int, float, str, type(None), np.generic
+
+
+class Arguments(NamedTuple):
+    given: dict[str, JSON]  # By parameter, and attributes that were set afterwards.
+    derived: dict[str, JSON]  # Attributes that stand in for parameters which were not kept.
+    unknown: frozenset[str]  # Parameters that have left no trace.
+    inherited: frozenset[str]  # Those that the class gives to its base, and the user did not.
+
+
+def effects_of_stepping(layer: object, called: Names = frozenset()) -> Effects:
+    """`called` has the names that the wrappers around it mention."""
+    return reached_effects(layer.__class__, _CALLS | called)
+
+
+def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] | None) -> Arguments:
+    """`declared` are the keywords of its constructor, where a record says what they were."""
+    kind, own = layer.__class__, getattr(layer, "__dict__", {})
+    made, effects = construction_of(kind), effects_of_stepping(layer, above.mentions)
+    # The user's classes are always read the same way, so that a record makes no difference.
+    trusted = None if is_users_class(kind) else _recorded(layer, declared)
+    state = effects.own | above.others
+    names = [name for name in own if name not in state and not _is_plumbing(name)]
+    kept = {made.kept[name]: own[name] for name in names if name in made.kept}
+    lost = {name for name in made.defaults.keys() - kept.keys() if not _is_plumbing(name)}
+    given = _unusual(kind, {**(trusted or {}), **kept})
+    derived: dict[str, JSON] = {}
+    unknown = set() if trusted is not None else set(lost)
+    sets_anything = "setattr" in above.mentions | effects.mentions
+    for name in names:
+        value, sources = own[name], made.sources.get(name)
+        if name in made.kept or made.is_volatile(name):
+            continue
+        if type(value).__name__ == "MjModel":
+            derived |= _physics(value, above.others | effects.others)
+        elif sources and sources & lost and trusted is None:
+            if _is_data(value):
+                derived[name] = _brief(value)
+                unknown -= sources
+        elif not _is_constant(value) or sets_anything:
+            continue
+        elif name in made.literals or (sources is None and name in effects.mentions):
+            usual = made.literals.get(name, getattr(kind, name, inspect.Parameter.empty))
+            if _is_constant(usual) or is_users_class(kind):
+                given |= {} if _same(value, usual) else {name: _brief(value)}
+        elif name in made.by_user and not sources:  # It was read from a file or a variable.
+            derived[name] = _brief(value)
+    given |= _unusual(kind, {k: v for k, v in (declared or {}).items() if k in unknown})
+    if declared is not None:
+        unknown.clear()
+    inherited = made.defaults.keys() - _parameters(kind).keys() - set(declared or ())
+    return Arguments(dict(sorted(given.items())), derived, frozenset(unknown), frozenset(inherited))
+
+
+def _recorded(layer: object, declared: Mapping[str, object] | None) -> dict[str, object] | None:
+    """Gymnasium's wrappers and `EzPickle` keep their arguments."""
+    own = getattr(layer, "__dict__", {})
+    if declared is not None:
+        return dict(declared)
+    if "_ezpickle_kwargs" in own:
+        positional = zip(_parameters(layer.__class__), own["_ezpickle_args"], strict=False)
+        return {**dict(positional), **own["_ezpickle_kwargs"]}
+    return own.get("_saved_kwargs")
+
+
+@functools.lru_cache(1024)
+def _parameters(kind: type) -> dict[str, object]:
+    found = {}
+    with suppress(ValueError, TypeError):  # Compiled classes have no signature.
+        parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]  # type: ignore[misc]
+        found = {each.name: each.default for each in parameters}
+    return found
+
+
+def _unusual(kind: type, values: Mapping[str, object]) -> dict[str, JSON]:
+    return changed_from(construction_of(kind).defaults | _parameters(kind), values)
+
+
+def changed_from(usual: Mapping[str, object], values: Mapping[str, object]) -> dict[str, JSON]:
+    return {
+        name: _brief(value, name)
+        for name, value in values.items()
+        if not _is_plumbing(name) and _is_data(value)
+        if not _same(value, usual.get(name, inspect.Parameter.empty))
+    }
+
+
+def _same(value: object, usual: object) -> bool:
+    if value is usual or usual is inspect.Parameter.empty:
+        return value is usual
+    if type(value) in (int, float, str) and type(usual) in (int, float, str):
+        return value == usual
+    return bool(compared_value(value) == compared_value(usual))
+
+
+@functools.lru_cache(4096)
+def _is_plumbing(name: str) -> bool:
+    return name.lstrip("_") in PLUMBING or is_seed(name) or name.startswith(("__", "_ezpickle"))
+
+
+def _is_constant(value: object) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, _SCALARS)
+
+
+def _is_data(value: object) -> bool:
+    """Anything but the env beneath a wrapper, or a physics engine's own objects."""
+    kind = value.__class__
+    engine = kind.__module__.partition(".")[0] in ("mujoco", "brax", "Box2D", "pygame")
+    return not engine and not (hasattr(kind, "step") and hasattr(kind, "reset"))
+
+
+def _brief(value: object, name: str = "") -> JSON:
+    plain = _without_plumbing(compared_value({name: value})[name])  # Masking goes by the name.
+    return plain if len(json.dumps(plain)) <= MAX_SHOWN else f"@{json_digest(plain)[:8]}"
+
+
+def _without_plumbing(value: JSON) -> JSON:
+    """A simulator's config has its seed, its width and its device at any depth."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_plumbing(each) for key, each in value.items() if not _is_plumbing(key)}
+
+
+def _physics(model: Any, changed: Names) -> dict[str, JSON]:
+    """People make variants of MuJoCo's tasks by writing into the model."""
+    paths = (path.split(".") for path in _PHYSICS)
+    arrays = (functools.reduce(getattr, path, model) for path in paths if path[-1] not in changed)
+    return {"physics": json_digest([f"{x:.5g}" for array in arrays for x in np.ravel(array)])[:8]}

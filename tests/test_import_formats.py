@@ -283,8 +283,11 @@ def test_a_wandb_historys_blank_rows_are_no_episodes():
     _, data = imported("whole.csv")
     assert (pairs(data.episodes), len(data.excluded)) == ([(1, 10), (2, 20)], 0)
     assert ({*data.scalars}, data.state.notes) == ({"loss"}, ())
-    table("sample.csv", header, rows[::2])
+    table("sample.csv", header, [*rows, (9, 500, 3, 20, "")])
     assert "may be a sample" in imported("sample.csv", "sample")[1].state.notes[0]
+    table("rows.csv", np.delete(header, 1), np.delete(rows, 1, axis=1))
+    assert imported("rows.csv", "rows")[0].axis == "log rows"
+    assert imported("rows.csv", "summed", lengths=header[3])[1].episodes.steps.tolist() == [9, 29]
 
 
 def chart(x, runs, metric="charts/episodic_return", spread=0):

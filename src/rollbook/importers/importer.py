@@ -184,7 +184,7 @@ def _read(source: Source, options: Options, read: CsvReader) -> Log:
     evaluations = sb3.read_evaluations(source.evaluations, notes) if source.evaluations else None
     log = _read_training(source, options, read, evaluations)
     log.notes += notes
-    if log.format in ("sb3", "csv") and (source.events or source.evaluations or log.curve):
+    if log.format != "monitor" and (source.evaluations or source.path.name == "progress.csv"):
         log.config = log.config | sb3.read_zoo_config(source.folder, log.notes)
     if evaluations:
         sb3.add_evaluations(log, evaluations)

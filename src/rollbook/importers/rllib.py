@@ -65,17 +65,18 @@ class EpisodeLists:
                 return
 
     def _new(self, returns: list[float], lengths: list[int], count: object) -> list[Episode] | None:
-        numeric = all(isinstance(each, int | float) for each in returns) and all(
-            isinstance(each, int) and 0 <= each < 2**40 for each in lengths
-        )
-        if not (numeric and isinstance(count, int) and 0 <= count <= len(returns) == len(lengths)):
+        if not isinstance(count, int | float) or count not in range(len(returns) + 1):
+            return None
+        numeric = all(isinstance(each, int | float) for each in (*returns, *lengths))
+        if not numeric or len(returns) != len(lengths) or not all(0 <= n < 2**40 for n in lengths):
             return None
         listed = list(zip(returns, lengths, strict=True))
-        padding = len(listed) - count
+        padding = len(listed) - int(count)
         earlier = self._history[len(self._history) - padding :]
         if listed[:padding] == earlier:
             return listed[padding:]
-        return listed[:count] if listed[count:] == earlier else None  # As early versions had it.
+        new = len(listed) - padding  # Early versions list the new ones first.
+        return listed[:new] if listed[new:] == earlier else None
 
     def rows(self, lines: Array, steps: Array, times: Array) -> Rows:
         """Each episode takes the step and the time of its result."""
@@ -108,9 +109,7 @@ def read_results(
     table = table_of_records(path, noting_episodes(), notes)
     log, current = _read_curve(table, options)
     if not (training.whole and evaluation.whole):
-        log.notes.append(
-            "some lists in hist_stats do not follow one another, so they were not read"
-        )
+        log.notes.append("hist_stats does not show which episodes are new, so only means were read")
     if not options.curve:
         _take_episodes(log, table, current, training, evaluation)
     settle_axis(log, options)

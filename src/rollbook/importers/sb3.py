@@ -74,10 +74,10 @@ def read_monitors(
     if any(each.config != log.config for each in parts):
         envs = sorted({str(each.config["env"]) for each in parts if "env" in each.config})
         log.config = {"env": " + ".join(envs)} if len(envs) > 1 else {}
-    log.config = read_zoo_config(training[0].parent, log.notes) | log.config
 
     # Atari's wrappers go round the monitor, so it counts the steps that they skip too.
-    env = str(log.config.get("env") or options.env)
+    env = str(log.config.get("env"))
+    log.config = read_zoo_config(training[0].parent, log.notes) | log.config
     is_atari = re.search(r"NoFrameskip-v\d|Deterministic-v[04]|(^|:)ALE/", env)
     if len(parts) > 1:
         _join_envs(log, parts, quiet=bool(is_atari))

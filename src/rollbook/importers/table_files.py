@@ -27,6 +27,7 @@ Record = dict[str, object]  # One line of JSON, with nested keys joined by slash
 DELIMITERS = ";,\t|"
 MAX_TITLE_LINES = 100
 MAX_COLUMNS = 2000
+MAX_LINE = 1 << 26  # Characters.
 MAX_KEYS = 20_000
 MAX_CELLS = 300_000_000
 BATCH_ROWS = 512  # Larger batches are slower, as Python's collector keeps going through them.
@@ -147,10 +148,17 @@ def _opened(path: Path) -> Iterator[TextIO]:
         raise InputError(f"{path} is not UTF-8 text; save it in UTF-8") from None
 
 
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    while line := file.readline(MAX_LINE):
+        if len(line) == MAX_LINE:
+            raise InputError(f"{path} has a line of over {MAX_LINE:,} characters, so it is no log")
+        yield line
+
+
 def read_records(path: Path, notes: list[str]) -> Iterator[tuple[int, Record]]:
     """The number and the content of each line of a JSON Lines file."""
     with _opened(path) as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(_lines(path, file), 1):
             if not (text := line.strip().strip("\0")):
                 continue
             try:
@@ -201,13 +209,15 @@ def _check_size(path: Path, rows: int, width: int, max_width: int) -> None:
 
 def read_header(path: Path, is_known: Callable[[str], bool]) -> list[str]:
     with _opened(path) as file:
-        return _header(path, list(itertools.islice(file, MAX_TITLE_LINES + 1)), is_known)[2]
+        return _header(
+            path, list(itertools.islice(_lines(path, file), MAX_TITLE_LINES + 1)), is_known
+        )[2]
 
 
 def read_csv(path: Path, is_known: Callable[[str], bool]) -> Table:
     """The header is the first of the top lines to have the most known names."""
     with _opened(path) as file:
-        top = list(itertools.islice(file, MAX_TITLE_LINES + 1))
+        top = list(itertools.islice(_lines(path, file), MAX_TITLE_LINES + 1))
         start, delimiter, header = _header(path, top, is_known)
         rows, lines = _rows(path, top[start + 1 :], file, delimiter, start + 1)
 

@@ -82,11 +82,13 @@ def read_table(
     log = Log("csv", num_envs=options.num_envs, notes=list(table.notes))
     table = _selected(table, options)
     chosen = log.read_from = _chosen_columns(table, options)
-    counters = [] if options.steps or monitor else _possible_counters(table, chosen, sparse)
+    counters = (
+        [] if options.steps or monitor else _possible_counters(table, chosen, options, sparse)
+    )
     columns, mark = _typed_columns(table, chosen, counters, options.decimal)
     times = _times(log, table, mark, monitor)
     eval_names = _evaluation_names(table, options)
-    scored = ~table.is_in(chosen["returns"], [""]) if sparse and "returns" in chosen else True
+    scored = _scored_rows(log, table, sparse)
     is_clock = monitor or bool(log.origin)
     clock = times if times is not None and (is_clock or _is_running_total(times)) else None
     order, numbers = _episode_order(columns, np.flatnonzero((eval_names == "") & scored), clock)
@@ -141,6 +143,19 @@ def read_table(
     if steps is None and log.axis != "episodes":
         count_from_episodes(log)
     return log
+
+
+def _scored_rows(log: Log, table: Table, sparse: bool) -> Array:
+    """Which rows are of episodes. One with neither a return nor a length logs something else."""
+    roles = ["returns"] if sparse else ["returns", "lengths"]
+    if not log.read_from.keys() >= set(roles):
+        return np.ones(len(table), bool)
+    blank = np.logical_and.reduce([table.is_in(log.read_from[role], [""]) for role in roles])
+    if blank.any() and not sparse:
+        log.notes.append(
+            f"left out {counted(int(blank.sum()), 'row')} with no return and no length"
+        )
+    return np.asarray(~blank)
 
 
 def _in_order(rows: Rows, order: Array) -> Rows:
@@ -208,7 +223,7 @@ def mean_return_column(path: Path, names: list[str], candidates: Iterable[str]) 
     """A known trainer's, or else the only candidate, where training's goes before evaluation's."""
     found = list(candidates)
     found = [name for name in found if not has_word(name, EVALUATION)] or found
-    found = [name for name in _MEANS if name in names][:1] or found
+    found = [name for mean in _MEANS for name in _matching(plain(mean), names)][:1] or found
     if len(found) != 1:
         raise InputError(
             f"{path} has no one column that is known to hold returns; name it with --returns "
@@ -218,7 +233,7 @@ def mean_return_column(path: Path, names: list[str], candidates: Iterable[str]) 
 
 
 def _is_mean_return(name: str) -> bool:
-    return name in _MEANS or (names_a_mean(name) and names_a_return(name))
+    return plain(name) in map(plain, _MEANS) or (names_a_mean(name) and names_a_return(name))
 
 
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:
@@ -254,14 +269,26 @@ def _evaluation_names(table: Table, options: Options) -> Array:
     return names
 
 
-def _possible_counters(table: Table, chosen: dict[str, str], sparse: bool) -> list[str]:
+def _possible_counters(
+    table: Table, chosen: dict[str, str], options: Options, sparse: bool
+) -> list[str]:
     """Columns that may say how far the run had got, surest first."""
     names = [name for name in table.columns if name not in chosen.values()]
-    axes = (*AXES[:-1], LOGGED_STEPS) if "curve" in chosen or sparse else (ENV_STEPS, LOGGED_STEPS)
-    names = counters_among(names, *axes)
-    if len(names) > 1:  # A trainer's timers, say, may have such names too.
-        names = [name for name in names if table.holds_counts(name)] or names[:1]
-    return names
+    of_steps = counters_among(names, ENV_STEPS, LOGGED_STEPS)
+    found = of_steps
+    if "curve" in chosen or sparse:
+        found = counters_among(names, *AXES[:-1], LOGGED_STEPS)
+    elif not (found or options.lengths or _matching(_EPISODE_NUMBER, names)):
+        # With a row for each iteration, the lengths may be means, whose sum is no count of steps.
+        axes = ["iterations"] + ["frames"] * ("lengths" not in chosen)
+        values = {
+            name: table.as_numbers(name, options.decimal) for name in counters_among(names, *axes)
+        }
+        found = [
+            n for n, v in values.items() if v is not None and _is_unique(v) and _is_running_total(v)
+        ]
+    # A trainer's timers, say, may have such names too, and an epoch may be a fraction.
+    return [n for n in found if (n in of_steps and "/" not in n) or table.holds_counts(n)]
 
 
 def _choose_counter(
@@ -282,7 +309,7 @@ def _choose_counter(
         values = columns[name][order]
         if len(order) == 1 and plain(name) == "steps" and "returns" in chosen:
             chosen.setdefault("lengths", name)
-        elif np.isnan(columns[name]).all():
+        elif len(order) and np.isnan(columns[name]).all():
             continue
         elif (
             re.search(_OF_THE_WHOLE_RUN, name.lower())
@@ -352,7 +379,9 @@ def _episode_numbers(columns: Rows) -> Array | None:
 
 
 def _is_unique(values: Array | None) -> bool:
-    return values is not None and len(np.unique(values)) == len(values)
+    if values is None:
+        return False
+    return bool((np.diff(values) > 0).all()) or len(np.unique(values)) == len(values)
 
 
 def _episode_order(columns: Rows, rows: Array, clock: Array | None) -> tuple[Array, Array | None]:
@@ -377,9 +406,7 @@ def _places(log: Log, order: Array, numbers: Array | None, count: int) -> Array:
     return np.where(filled < 0, np.maximum.accumulate(filled.clip(0)), filled)
 
 
-def _filled_steps(
-    log: Log, steps: Array, order: Array, is_numbered: bool, scored: Array | bool
-) -> Array:
+def _filled_steps(log: Log, steps: Array, order: Array, is_numbered: bool, scored: Array) -> Array:
     known, rows = ~np.isnan(steps), np.arange(len(steps))
     missing = int((~known & scored).sum())
     log.exact_steps = not missing

@@ -217,7 +217,7 @@ def _by_counter(log: Log, options: Options, where: Path) -> Conversion | None:
     name = options.steps
     if name and (axis := axis_of_chosen(name)) != ENV_STEPS:
         raise InputError(f"--steps names a tag that counts env steps, and {name!r} counts {axis}")
-    if not name and (log.axis != ENV_STEPS or is_numbering(log)):
+    if not name and (log.axis != ENV_STEPS or log.curve or is_numbering(log)):
         counters = {tag: log.scalars[tag].values for tag in counters_among(log.scalars, ENV_STEPS)}
         rising = {tag: values for tag, values in counters.items() if _rises(values)}
         name = surest_counter(rising, where)
@@ -229,7 +229,9 @@ def _by_counter(log: Log, options: Options, where: Path) -> Conversion | None:
     counter = counter.take(counter.steps.argsort(kind="stable"))
     steps = log.scalars[log.curve].steps if log.curve else counter.steps
     log.read_from["steps"] = name
-    exact = bool(np.isin(steps, counter.steps).all())
+    exact = np.array_equal(counter.steps, counter.values) or bool(
+        np.isin(steps, counter.steps).all()
+    )
     return Conversion(interpolated(counter.steps, counter.values), exact, "")
 
 

@@ -32,18 +32,18 @@ def read_history(table: Table, options: Options) -> Log:
     log.format = "wandb"
     log.scalars = {tag: points for tag, points in log.scalars.items() if tag[:1] != "_"}
     rows = table.as_numbers(STEP, options.decimal)
-    whole = rows is not None and np.array_equal(np.sort(rows), np.arange(len(rows)))
+    whole = rows is not None and (np.diff(np.sort(rows)) == 1).all() and rows.min(initial=2) <= 1
     if log.read_from.get("steps") == STEP:
         log.axis = "log rows" if whole else LOGGED_STEPS
-        said = options.axis or options.step_scale or options.steps
-        if whole and not said and log.episodes and log.episodes["length"].all():
+        if whole and options.lengths and log.episodes and not (options.axis or options.step_scale):
             count_from_episodes(log)
-    if log.episodes and not whole:
+    settle_axis(log, options)
+    episodes = log.episodes
+    if not whole and episodes and episodes["length"].sum() < 0.9 * episodes["step"].max(initial=0):
         log.caveats.append(
             "W&B's steps have gaps, so these episodes may be a sample, as run.history() gives; "
             "run.scan_history() gives them all"
         )
-    settle_axis(log, options)
     return log
 
 
@@ -93,7 +93,8 @@ def read_chart(table: Table, run: str, options: Options) -> Log:
         log.axis = counter.axis if counter else LOGGED_STEPS
 
     column = f"{run} - {log.curve or log.read_from['returns']}"
-    if not table.columns[f"{column}__MIN"].equals(table.columns.get(f"{column}__MAX")):
+    bounds = (table.columns.get(column + end) for end in ("__MIN", "__MAX"))
+    if any(each is not None and not each.equals(table.columns[column]) for each in bounds):
         log.exact_steps = False
         log.caveats.append("W&B merged several values, of steps or of runs, into each point")
     settle_axis(log, options)

@@ -72,7 +72,9 @@ def chart_runs(header: list[str]) -> dict[str, list[str]]:
 def read_chart(table: Table, run: str, options: Options) -> Log:
     """A chart has a sample of a run's points, or one for each bucket, so it gives a curve."""
     metrics = [name for name in chart_runs(list(table.columns))[run] if name != STEP]
-    x = next(name for name in table.columns if " - " not in name and name != "column_1")
+    x = next((name for name in table.columns if " - " not in name and name != "column_1"), None)
+    if x is None:
+        raise InputError(f"{table.path} is a chart's export, but lacks the column of its x axis")
     columns = {name: table.columns[f"{run} - {name}"] for name in metrics}
     steps = table.numbers([x], [], options.decimal)[0][x]  # A bucket's may be a fraction.
     if (counter := counter_named(x)) and counter.axis == "seconds":

@@ -221,6 +221,7 @@ def test_rllibs_old_stack_gives_each_episode_once(listed):
     results(first, second | {"evaluation": {"env_runners": lists([7, 9], 2)}})
     _, data = imported(f"{TRIAL}/result.json")
     assert data.episodes.returns.tolist() == [1, 2, 3, 4, 5]
+    assert data.episodes.steps.tolist() == [9, 19, 29, 41, 54]
     assert data.books == rb.Books(55, finished=50, open=5)
     assert (data.evaluations.steps.tolist(), data.evaluations.summary().mean) == ([55, 55], 8)
 

@@ -161,13 +161,14 @@ def _take_episodes(
         log.evaluations = rows | {"eval_name": np.full(len(rows["step"]), UNNAMED, object)}
     if training.whole and training.lines:
         rows = training.rows(table.lines, steps, times)
+        rows["step"] = _spread(rows["length"], rows["result"], steps)
         stands = current[rows.pop("result")]
         log.episodes, log.superseded = take_rows(rows, stands), take_rows(rows, ~stands)
         log.curve, log.exact_steps = None, False
         del log.read_from["curve"]
         log.read_from |= {"returns": "hist_stats/episode_reward"}
         log.read_from |= {"lengths": "hist_stats/episode_lengths"}
-        log.notes.append("each episode is placed at the end of the iteration that reported it")
+        log.notes.append("each iteration's episodes are spread over its steps by their lengths")
         runners = log.config.get("num_env_runners", log.config.get("num_workers"))
         each = log.config.get("num_envs_per_env_runner", log.config.get("num_envs_per_worker"))
         if (
@@ -176,3 +177,11 @@ def _take_episodes(
             and is_env_count(each * (runners or 1))
         ):
             log.num_envs = log.num_envs or each * (runners or 1)
+
+
+def _spread(lengths: Array, result: Array, ends: Array) -> Array:
+    """Steps for episodes, of which only the result is known. `ends` has each result's step."""
+    starts = np.minimum(np.append(0, ends[:-1]), ends)
+    totals = np.bincount(result, lengths, len(ends))
+    share = (lengths.cumsum() - (totals.cumsum() - totals)[result]) / totals[result].clip(1)
+    return np.asarray(starts[result] + share * (ends - starts)[result]).round().astype(np.int64)

@@ -108,14 +108,8 @@ def read_table(
         counts = columns[doubt] if doubt else steps
         _check_one_run(table.path, training, None if counts is None else counts[order])
     if "curve" in chosen:
-        _take_curve(
-            log,
-            table.path,
-            {chosen["curve"]: columns[chosen["curve"]]} | others,
-            steps,
-            times,
-            eval_names,
-        )
+        means = {chosen["curve"]: columns[chosen["curve"]]}
+        _take_curve(log, table.path, means | others, steps, times, eval_names)
         return log
 
     found = {role: columns[name] for role, name in chosen.items()}

@@ -16,8 +16,8 @@ from rollbook.episodes.table import Array, Episodes, Rows, join_rows, take_rows
 from rollbook.errors import InputError
 from rollbook.importers.log import ENV_STEPS, Config, Log
 from rollbook.runs.evaluations import CurveNames, each_evaluation
-from rollbook.runs.folder import TABLES, Manifest, RunFolder, replacing
-from rollbook.runs.manifest import new_manifest
+from rollbook.runs.folder import TABLES, RunFolder, replacing
+from rollbook.runs.manifest import Manifest, new_manifest
 from rollbook.runs.state import RunState, Source
 from rollbook.runs.tables import SCHEMAS, text_columns, to_arrow
 from rollbook.sinks.tensorboard import TensorBoardSink, remove_events

@@ -13,13 +13,13 @@ from skrl.trainers.torch import SequentialTrainer
 from skrl.utils import set_seed
 from skrl.utils.model_instantiators.torch import categorical_model, deterministic_model
 
-from rollbook.integrations.skrl import recorded, resumed
+from rollbook.integrations.skrl import Run, recorded, resumed
 
 ENV, STEPS = "CartPole-v1", 30_000
 NUM_ENVS = 4
 
 last = max(Path("runs/skrl").rglob("agent_*.pt"), key=lambda p: p.stat().st_mtime, default=None)
-run = resumed("runs/with_skrl", last)
+run: Run = resumed("runs/with_skrl", last)
 set_seed(0)
 env = wrap_env(run.track(gym.make_vec(ENV, NUM_ENVS, "sync")))
 

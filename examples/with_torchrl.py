@@ -12,13 +12,13 @@ from torchrl.envs import GymEnv, SerialEnv
 from torchrl.modules import OneHotCategorical, ProbabilisticActor
 from torchrl.objectives.value.functional import reward2go
 
-from rollbook.integrations.torchrl import recorded, resumed
+from rollbook.integrations.torchrl import Run, recorded, resumed
 
 ENV, STEPS = "CartPole-v1", 20_000
 CHECKPOINT = Path("torchrl.pt")
 
 saved = torch.load(CHECKPOINT) if CHECKPOINT.exists() else {}
-run = resumed("runs/with_torchrl", saved.get("collector"), config={"seed": 0, "lr": 0.05})
+run: Run = resumed("runs/with_torchrl", saved.get("collector"), config={"seed": 0, "lr": 0.05})
 torch.manual_seed(0)
 env = SerialEnv(4, lambda: GymEnv(ENV))
 env.set_seed(0)

@@ -16,7 +16,7 @@ UNDO = {
     "compiled_loop": [(r"rollbook\.raw_step.*", "None"), (r"rollbook\.record_seeds.*", "")],
     "with_sb3": [(r"callbacks \+= .*", "")],
     "with_skrl": [
-        (r"run = resumed.*", ""),
+        (r"run: Run = resumed.*", ""),
         (r"run\.track", ""),
         (r"recorded\(PPO, run\)", "PPO"),
         (r" - agent\.timesteps_done", ""),
@@ -24,7 +24,7 @@ UNDO = {
     "with_rllib": [(r"\.callbacks\(callbacks.*", "")],
     "with_brax": [(r"resumable\((.*), .*", r"\1")],
     "with_torchrl": [
-        (r"run = resumed.*", ""),
+        (r"run: Run = resumed.*", ""),
         (r"recorded\(collector, run\)", "collector"),
         (r"run\.log.*", ""),
     ],

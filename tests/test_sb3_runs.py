@@ -137,6 +137,15 @@ def test_a_raise_that_the_user_catches_does_not_leave_finished():
     assert rb.read("run").status == "interrupted"
 
 
+def test_learn_can_be_called_again_on_the_same_callback_after_a_raise():
+    model, callback = a2c(), RollbookCallback("run", resume=True)
+    with pytest.raises(FloatingPointError):
+        model.learn(20, [callback, stop_at(7)])
+    model.learn(10, callback)
+    data = rb.read("run")
+    assert (data.status, data.books.clock, set(data.episodes.lengths)) == ("finished", 17, {3})
+
+
 def test_a_model_of_another_run_starts_a_new_one_and_resumes_none():
     a2c().learn(10, RollbookCallback("first")).save("model")
     a2c().learn(10, RollbookCallback("second"))

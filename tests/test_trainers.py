@@ -274,6 +274,17 @@ def test_skrl_shows_true_means_and_picks_its_best_agent_by_them():
     assert "out_features=64" in data.config["models"]["policy"]["layers"][0]
 
 
+@needs("skrl")
+def test_skrl_agents_load_without_rollbook_and_a_finished_run_needs_its_checkpoint():
+    changes = [('"headless": True', '"headless": True, "close_environment_at_exit": False')]
+    run_example("with_skrl", '"Counting-v0"', 80, changes=changes)["run"].close()
+    script = run_example("with_skrl", '"Counting-v0"', 8, plain=True, changes=changes)
+    assert script["last"].name == "agent_20.pt"
+    shutil.rmtree("runs/skrl")
+    with pytest.raises(rb.InputError, match="80 steps, from no checkpoint"):
+        run_example("with_skrl", '"Counting-v0"', 80, changes=changes)
+
+
 RLLIB_ENV = """
 import json, os, toys
 class Noted(toys.Counting):

@@ -127,17 +127,17 @@ def _close_abandoned(path: PathLike) -> None:
 class _SavedState:
     """An attribute of the model. `model.save` stores it as the run's state at that moment."""
 
-    def __init__(self, take: Callable[[], TrainerState | None]):
-        self.take = take
+    def __init__(self, take: Callable[[bool], TrainerState | None]):
+        self.take = take  # It is told whether the state goes into a file.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return json.loads, (json.dumps(self.take()),)  # The model then loads without Rollbook.
+        return json.loads, (json.dumps(self.take(True)),)  # The model then loads without Rollbook.
 
 
 def _state_in(model: BaseAlgorithm) -> TrainerState | None:
     """None if the model has no state, or has been trained since without the callback."""
     found = getattr(model, KEY, None)
-    state: TrainerState | None = found.take() if isinstance(found, _SavedState) else found
+    state: TrainerState | None = found.take(False) if isinstance(found, _SavedState) else found
     return state if state and state["updates"] == model._n_updates else None
 
 
@@ -281,13 +281,14 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
             self._follower.claim(self.locals)
         self._counted = self.model.num_timesteps
 
-    def _state(self, saved: bool = True) -> TrainerState | None:
+    def _state(self, saved: bool) -> TrainerState | None:
         if self.run.closed:
             return self._last_state
-        self._count_step()  # A callback that saves the model may come before this one.
-        if saved := saved and not self._saving_best:
-            self._memory.best.keep()
         model = self.model
+        if saved := saved and not self._saving_best:
+            if model.num_timesteps == self._counted + model.n_envs:
+                self._count_step()  # The callback that saves the model comes before this one.
+            self._memory.best.keep()
         return trainer_state(
             self.run,
             saved=saved,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
-import skrl
+import skrl  # type: ignore[import-untyped,unused-ignore]
 import torch
 
 from rollbook.episodes.summary import Summary

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def describe(collector: Any) -> tuple[dict[str, object], list[EnvIdentity]]:
     given = arguments_of(collector)
     settings = {name: given[name] for name in SETTINGS if name in given}
     settings |= {"library": "torchrl", "collector": type(collector).__name__}
-    settings[BUDGET] = collector.total_frames
+    settings[BUDGET] = getattr(collector, "total_frames", None)
     if frames := getattr(collector, "requested_frames_per_batch", None):
         settings["frames_per_batch"] = frames  # Under that name, it keeps one env's share.
     settings["postproc"] = _transform(given.get("postproc"))
@@ -36,15 +36,18 @@ def describe(collector: Any) -> tuple[dict[str, object], list[EnvIdentity]]:
         distributions = [[each.distribution_class, each.distribution_kwargs] for each in heads]
         policy = {"layers": layers_of(policy), "distributions": distributions}
     settings["policy"] = policy
-    with preserved_global_rngs(), ExitStack() as built:
+    identities: list[EnvIdentity] = []
+    # Some envs can be made only where their workers are. Those stay unknown.
+    with preserved_global_rngs(), suppress(Exception), ExitStack() as built:
         own = vars(collector).get("env")
         tops = [own] if own is not None else _workers_envs(given, built)
         stacks = [stack for env in tops for stack in _stacks(env, built)]
         identities = [identify(_task_of(base)) for base, _ in stacks]
         transforms = [list(map(_transform, own)) for _, own in stacks]
+        same = all(each == transforms[0] for each in transforms)
+        settings["transforms"] = transforms[0] if same else transforms
+        settings |= {name: vars(stacks[0][0]).get(name) for name in ("frame_skip", "from_pixels")}
         settings["num_envs"] = sum(env.batch_size.numel() for env in tops)
-    same = all(each == transforms[0] for each in transforms)
-    settings["transforms"] = transforms[0] if same and transforms else transforms
     return settings, list({each.digest: each for each in identities}.values())
 
 

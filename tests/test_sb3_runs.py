@@ -82,8 +82,8 @@ def test_the_users_own_run_gets_the_settings_and_their_later_changes(config):
         model.gamma = 0.5
         model.learn(8, RollbookCallback(run), reset_num_timesteps=False)
     stored = rb.read("run").config
-    assert stored.items() >= {"clip_range": 0.3, "gamma": 0.99, **(config or {})}.items()
-    assert stored["from_step_8"] == {"gamma": 0.5}
+    assert stored.items() >= {"clip_range": 0.3, "gamma": 0.5, **(config or {})}.items()
+    assert rb.read("run").identity.changes == ("gamma from 0.99 to 0.5 at step 8",)
 
 
 def test_each_evaluation_names_its_env_policy_and_seed():

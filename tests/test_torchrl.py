@@ -140,6 +140,25 @@ def test_transforms_in_other_processes_are_asked_for(kind, summed):
 
 
 @needs("torchrl")
+def test_a_step_counter_is_part_of_the_task_inside_a_batch_or_over_it():
+    from torchrl import collectors, envs
+
+    def task(name, env):
+        from rollbook.integrations.torchrl import recorded
+
+        with rb.Run(name) as run:
+            list(recorded(collectors.Collector(env, frames_per_batch=2, total_frames=2), run))
+        return rb.read(name).identity.envs[0].task
+
+    def limited(env, steps):
+        return env.append_transform(envs.StepCounter(steps))
+
+    inside = task("inside", envs.SerialEnv(2, lambda: limited(torchrl_env(), 5)))
+    assert inside == task("over", limited(envs.SerialEnv(2, torchrl_env), 5))
+    assert inside != task("longer", limited(torchrl_env(), 6))
+
+
+@needs("torchrl")
 @pytest.mark.parametrize("bonus", [0, 5])
 @pytest.mark.parametrize("kind", ["transform", "function", "postproc"])
 def test_own_code_is_judged_by_what_it_does_to_the_reward(kind, bonus):

@@ -386,6 +386,7 @@ def test_rllib_teams_and_a_runner_that_is_killed():
     assert data.books.balanced
     assert data.books.clock >= 600
     assert data.excluded.steps.tolist()[0] == 399
+    assert ["MultiEnv" in env.name for env in data.identity.envs] == [True], data.identity.envs
 
 
 RLLIB_CHECKPOINTS = """

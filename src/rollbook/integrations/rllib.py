@@ -17,7 +17,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from rollbook.envs.detect import vector_adapter
 from rollbook.envs.hooks import Hooks
-from rollbook.envs.identity import EnvIdentity, identify
+from rollbook.envs.identity import EnvIdentity, identify, mixture
 from rollbook.envs.vector import Counts, VectorEnvAdapter
 from rollbook.episodes.scores import Reward
 from rollbook.episodes.table import Episodes
@@ -79,7 +79,7 @@ class Parcel(NamedTuple):
     number: int
     worker: int
     reward: Reward
-    envs: tuple[EnvIdentity, ...]
+    env: EnvIdentity
     weights: str | None  # A digest, in evaluations.
     steps: list[Any]  # Per env: [step, (score, terminated, over, start)]
 
@@ -103,7 +103,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         self._steps: list[list[Any]] = [[] for _ in range(count)]
         self._starts, self._between_lives = [True] * count, [False] * count
         self._teams = env_runner.config.is_multi_agent
-        self._envs = _identities(env)
+        self._env = mixture(map(identify, env.envs if self._teams else [env]))
         self._adapter: VectorEnvAdapter | None = None
         self._counts: Counts | None = None
         if not self._teams and isinstance(env, gymnasium.vector.VectorEnv):
@@ -157,7 +157,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         if env_runner.config.in_evaluation and (module := env_runner.module) is not None:
             weights = weights_digest(module.get_state(inference_only=True))
         worker = env_runner.worker_index or 0
-        parcel = Parcel(self._runner, self._sent, worker, reward, self._envs, weights, steps)
+        parcel = Parcel(self._runner, self._sent, worker, reward, self._env, weights, steps)
         metrics_logger.log_value(STEPS, _Sealed(parcel), reduce="item_series")
         self._steps, self._sent = [[] for _ in steps], self._sent + 1
 
@@ -277,7 +277,7 @@ class _Driver:
                 Run.add_evaluation,
                 episodes=whole.with_context(shaped=_label(parcels) == "shaped"),
                 mode="stochastic" if algorithm.evaluation_config.explore else "deterministic",
-                env=parcels[0].envs[0],
+                env=parcels[0].env,
                 policy="@".join(filter(None, [type(algorithm).__name__, parcels[0].weights])),
             )
         )
@@ -310,8 +310,7 @@ class _Driver:
                 width = _width(self._algorithm.config.num_env_runners, parcels[0])
                 self._training = Streams(self.run.tracker(width, reward=lambda: self._label))
             for parcel in parcels:
-                for env in parcel.envs:
-                    self.run.add_env(env)
+                self.run.add_env(parcel.env)
                 restarted = self._runners.setdefault(parcel.worker, parcel.runner) != parcel.runner
                 if restarted or parcel.number > self._received.get(parcel.runner, 0):
                     envs = np.arange(self._training.tracker.num_envs)
@@ -338,10 +337,6 @@ def _trial_folder(algorithm: Algorithm) -> Path:
     storage = algorithm._storage
     is_local = storage is not None and storage.storage_filesystem.type_name == "local"
     return Path(storage.trial_fs_path if is_local else algorithm.logdir)
-
-
-def _identities(env: Any) -> tuple[EnvIdentity, ...]:
-    return (identify(env),)
 
 
 def _label(parcels: list[Parcel]) -> Reward:

@@ -41,7 +41,6 @@ from rollbook.rollouts.global_rngs import preserved_global_rngs
 from rollbook.rollouts.normalising import as_trained
 from rollbook.rollouts.policies import as_actor
 from rollbook.runs.folder import PathLike
-from rollbook.runs.identity import stored_value
 from rollbook.runs.read import read
 from rollbook.runs.run import Run
 
@@ -101,7 +100,7 @@ class _Memory:
     def __init__(self, run: Run):
         self.follower: _Follower | None = None
         self.best = BestModel(run)
-        self.settings: dict[str, object] | None = None
+        self.has_learned = False
         self.opener: threading.Thread | None = None  # Unless the user opened the run.
 
 
@@ -228,13 +227,11 @@ class RollbookCallback(BaseCallback):  # type: ignore[misc]
         self.run.unfinished = True
         _forget_closed_runs()
         memory = self._memory = _MEMORIES[self.run] = _MEMORIES.get(self.run) or _Memory(self.run)
-        before, memory.settings = memory.settings, stored_value(settings)
         if self.run is not target:
             memory.opener = threading.current_thread()
-        elif before is None:
-            self.run.add_config(config)
-        elif changed := {k: v for k, v in memory.settings.items() if before.get(k) != v}:
-            self.run.add_config({f"from_step_{self.run.step}": changed})
+        else:  # With several calls of `learn`, nobody can tell how many steps there will be.
+            self.run.add_config(config | {BUDGET: None} if memory.has_learned else config)
+        memory.has_learned = True
 
     def _follow(self, env: Any, state: TrainerState | None, was_loaded: bool) -> _Follower:
         follower = self._memory.follower

@@ -53,23 +53,17 @@ def recorded(agent_class: Agent, run: Run) -> Agent:
         _returns = _lengths = Summary()  # Of the episodes since the last write.
         timesteps_done = 0  # In the whole run, where skrl's own count starts again at a resume.
         _earlier = 0  # Those before the resume.
-        _writes = _logged = _described = False
+        _writes = _logged = False
         _loaded: TrainerState | None = None
 
         def __init__(self, *arguments: Any, **options: Any):
             super().__init__(*arguments, **options)
             self.checkpoint_modules[KEY] = _StateModule(self._state, self._load_state)
 
-        def pre_interaction(self, *, timestep: int, timesteps: int) -> None:
-            if self.training and not timestep:
-                self._begin()
-            super().pre_interaction(timestep=timestep, timesteps=timesteps)
-
-        def record_transition(self, *, rewards: Any, timesteps: int, **rest: Any) -> None:
-            if self.training and not self._described:
-                self._described, budget = True, (self._earlier + timesteps) * len(rewards)
-                run.add_config(_settings_of(self) | {"num_envs": len(rewards), BUDGET: budget})
-            super().record_transition(rewards=rewards, timesteps=timesteps, **rest)
+        def act(self, observations: Any, *arguments: Any, **options: Any) -> Any:
+            if self.training and options.get("timestep") == 0:
+                self._begin(len(observations), options["timesteps"])
+            return super().act(observations, *arguments, **options)
 
         def post_interaction(self, *, timestep: int, timesteps: int) -> None:
             steps, write, save = timestep + 1, self.write_interval, self.checkpoint_interval
@@ -100,12 +94,14 @@ def recorded(agent_class: Agent, run: Run) -> Agent:
             earlier = self._earlier
             super().write_tracking_data(timestep=earlier + timestep, timesteps=earlier + timesteps)
 
-        def _begin(self) -> None:
+        def _begin(self, num_envs: int, timesteps: int) -> None:
             state, self._loaded, run.unfinished = self._loaded, None, True
             if goes_on_from(run, state) and state:
                 self._earlier = state["timesteps"]
                 self.checkpoint_best_modules["reward"] = state["best"]
                 note_lost(run, *_lost(self))
+            budget = (self._earlier + timesteps) * num_envs
+            run.add_config(_settings_of(self) | {"num_envs": num_envs, BUDGET: budget})
 
         def _state(self) -> TrainerState | None:
             if run.closed:

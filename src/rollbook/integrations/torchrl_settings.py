@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torchrl import envs
 
-from rollbook.envs.identity import EnvIdentity, identify
+from rollbook.envs.identity import EnvIdentity, Known, identify
 from rollbook.integrations.common import BUDGET, arguments_of, layers_of
 from rollbook.rollouts.global_rngs import preserved_global_rngs
 
@@ -41,12 +41,14 @@ def describe(collector: Any) -> tuple[dict[str, object], list[EnvIdentity]]:
     with preserved_global_rngs(), suppress(Exception), ExitStack() as built:
         own = vars(collector).get("env")
         tops = [own] if own is not None else _workers_envs(given, built)
-        stacks = [stack for env in tops for stack in _stacks(env, built)]
-        identities = [identify(_task_of(base)) for base, _ in stacks]
-        transforms = [list(map(_transform, own)) for _, own in stacks]
+        singles = [each for env in tops for each in _single_envs(env, built)]
+        identities = [identify(env, Known(limit=_limit(outer))) for env, outer in singles]
+        bases, inner = zip(*(_peeled(env) for env, _ in singles), strict=True)
+        stacks = ([*own, *outer] for own, (_, outer) in zip(inner, singles, strict=True))
+        transforms = [list(map(_transform, stack)) for stack in stacks]
         same = all(each == transforms[0] for each in transforms)
         settings["transforms"] = transforms[0] if same else transforms
-        settings |= {name: vars(stacks[0][0]).get(name) for name in ("frame_skip", "from_pixels")}
+        settings |= {name: vars(bases[0]).get(name) for name in ("frame_skip", "from_pixels")}
         settings["num_envs"] = sum(env.batch_size.numel() for env in tops)
     return settings, list({each.digest: each for each in identities}.values())
 
@@ -71,23 +73,30 @@ def _built(
     return [made[kind] for kind in kinds]
 
 
-def _stacks(env: Any, built: ExitStack) -> Iterator[tuple[Any, list[Any]]]:
-    """Each kind of base env, with the transforms over it from the inside out."""
-    if isinstance(env, envs.TransformedEnv):
-        own = env.transform if isinstance(env.transform, envs.Compose) else [env.transform]
-        for base, inner in _stacks(env.base_env, built):
-            yield base, [*inner, *own]
-    elif isinstance(env, envs.SerialEnv | envs.ParallelEnv):
-        parts = vars(env).get("_envs") or _built(env.create_env_fn, env.create_env_kwargs, built)
-        for part in {id(each): each for each in parts}.values():
-            yield from _stacks(part, built)
-    else:
+def _single_envs(env: Any, built: ExitStack) -> Iterator[tuple[Any, list[Any]]]:
+    """Each kind of env in a batch, with the transforms that lie over the whole batch."""
+    base, transforms = _peeled(env)
+    if not isinstance(base, envs.SerialEnv | envs.ParallelEnv):
         yield env, []
+        return
+    parts = vars(base).get("_envs") or _built(base.create_env_fn, base.create_env_kwargs, built)
+    for part in {id(each): each for each in parts}.values():
+        for single, outer in _single_envs(part, built):
+            yield single, [*outer, *transforms]
 
 
-def _task_of(env: Any) -> object:
-    """The other library's env, if TorchRL only wraps it."""
-    return vars(env).get("_env", env)
+def _peeled(env: Any) -> tuple[Any, list[Any]]:
+    """The env beneath its transforms, and those from the inside out."""
+    if not isinstance(env, envs.TransformedEnv):
+        return env, []
+    base, inner = _peeled(env.base_env)
+    own = env.transform if isinstance(env.transform, envs.Compose) else [env.transform]
+    return base, [*inner, *own]
+
+
+def _limit(transforms: Sequence[Any]) -> int | None:
+    counters = (each for each in transforms if isinstance(each, envs.StepCounter))
+    return min((each.max_steps for each in counters if each.max_steps), default=None)
 
 
 def _transform(transform: Any) -> object:

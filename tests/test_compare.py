@@ -40,26 +40,27 @@ def sweep(tmp_path_factory):
 
 
 def test_bookkeeping_does_not_split_groups():
-    def config(i):
+    def ours(i):
         own = {"seed": i, "out": f"x{i}", "progress": i, "tensorboard": i, "sinks": ["csv"] * i}
         own |= {"checkpoint_every": i, "env_literals": {"g": str(i)}, "eval_every": i}
-        own |= {"run_name": f"r{i}", "start_time": i, "wandb_entity": i, "trainer": {"seed": i}}
-        return own | {"algorithm": "ppo", "gamma": [1, 1.0][i], "imported": imported(source=str(i))}
+        return own | {"algorithm": "ppo", "gamma": [1, 1.0][i]}
 
-    assert labelled(config(0), config(1)) == [("ppo", 2)]
+    def theirs(i):
+        own = {"run_name": f"r{i}", "start_time": i, "wandb_entity": i, "trainer": {"seed": i}}
+        return own | {"algorithm": "other", "imported": imported(source=str(i))}
+
+    assert labelled(ours(0), ours(1), theirs(0), theirs(1)) == [("other", 2), ("ppo", 2)]
 
 
-@pytest.mark.parametrize(
-    "key", ["env_kwargs.track", "env_kwargs.level_seed", "lora.rank", "net.output", "data.workers"]
-)
-def test_a_bookkeeping_word_inside_a_table_is_a_setting(key):
-    table, name = key.split(".")
-    assert labelled({table: {name: 1}}, {table: {name: 2}}) == [(f"{key}=1", 1), (f"{key}=2", 1)]
+@pytest.mark.parametrize("key", ["track", "rank", "output", "lora.rank", "data.workers"])
+def test_a_setting_with_the_name_of_some_bookkeeping_splits_groups(key):
+    assert labelled({key: 2}, {key: 3}) == [(f"{key}=2", 1), (f"{key}=3", 1)]
 
 
 def test_workers_are_a_setting_only_against_time():
     for workers in (0, 4):
-        rewrite(make_run(f"runs/{workers}", [1, 2], workers=workers), "time", [1.0, 2.0])
+        run = make_run(f"runs/{workers}", [1, 2], workers=workers, env_literals={})
+        rewrite(run, "time", [1.0, 2.0])
     assert [group["count"] for group in groups("runs")] == [2]
     assert [group["label"] for group in groups("runs", x="time")] == ["workers=0", "workers=4"]
 
@@ -96,7 +97,7 @@ def test_a_count_of_episodes_is_labelled_and_never_set_against_steps():
     assert (group["count"], group["mean"], group["window"]) == (2, 19.5, "episodes 18 to 20")
     alone = rb.compare(done.imported[0])
     assert alone.to_dict()["x"] == alone.figure("curves").axes[0].get_xlabel() == "episodes"
-    with pytest.raises(rb.InputError, match="runs/a and runs/b gave neither steps nor lengths"):
+    with pytest.raises(rb.InputError, match="episodes in runs/a and runs/b; env steps in ours"):
         rb.compare("runs", make_run("ours", [1] * 20))
 
 
@@ -259,7 +260,7 @@ def test_shaped_smoothed_and_approximate_runs_are_named():
         ("ppo, imported=tensorboard", 3, 2),
         ("ppo, imported=tensorboard (smoothed means)", 7, 0),
     ]
-    assert found[3]["curve"]["mean"] == [5, 6, 7]
+    assert found[3]["curve"]["mean"] == [5, 6, 7, 8]
     page = Path("report.html").read_text("utf-8")
     for part in ("steps (approximate)", "no episodes", "(smoothed means) (1 run)"):
         assert part in page
@@ -387,17 +388,22 @@ def test_bad_input_gets_one_line_and_no_file(flags, message, sweep, command):
     assert not list(Path().iterdir())
 
 
-def test_runs_on_other_versions_of_a_task_are_noted():
-    for size, clip in {6: 1, 8: 2}.items():
-        make_run(f"runs/{size}", [1.0], env="Maze", clip=clip, env_kwargs={"size": size})
-    assert "differ in env_kwargs.size, which may change the task" in notes("runs")
+def test_other_versions_of_a_task_get_their_own_panels_unless_grouped_by():
+    for size in (6, 8):
+        make_run(f"runs/{size}", [1.0], env="Maze", env_kwargs={"size": size})
+    assert [group["env"] for group in groups("runs")] == ["Maze(size=6)", "Maze(size=8)"]
+    found = [(g["env"], g["label"]) for g in groups("runs", group_by="env_kwargs")]
+    assert found == [("Maze", "env_kwargs.size=6"), ("Maze", "env_kwargs.size=8")]
 
 
 def test_a_bare_file_name_joins_its_one_full_path_and_two_paths_are_noted():
     for seed, folder in enumerate(["", "/a/", "/b/"]):
         make_run(f"runs/{seed}", [1.0], env=f"{folder}maze.py:Maze", seed=seed)
     assert [group["count"] for group in groups("runs/0", "runs/1")] == [2]
-    assert "maze.py:Maze was loaded from 2 folders" in notes("runs/1", "runs/2")
+    found = [group["env"] for group in groups("runs/1", "runs/2")]
+    assert found == ["maze.py:Maze [in a]", "maze.py:Maze [in b]"]
+    assert "maze.py:Maze was loaded from several folders" in notes("runs/1", "runs/2")
+    assert groups("runs", group_by="env_name")[0]["count"] == 3
 
 
 def test_the_stretch_in_which_only_short_episodes_can_end_is_marked():

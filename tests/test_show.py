@@ -32,7 +32,7 @@ def test_any_config_is_shown_as_text(command):
     config = {"out": "x", "lr\ud800": "\x1b[2J", **{f"key{i}": i for i in range(50)}, "seed": 4}
     make_run("run", [1], **config)
     out = command("show", "run", "--config")[1]
-    assert r"seed 4, lr\ud800 \x1b[2J, key0 0" in out
+    assert r"seed 4, out x, lr\ud800 \x1b[2J, key0 0" in out
     assert "more (see --config)" in out
     assert "\x1b" not in out
 

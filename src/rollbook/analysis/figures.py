@@ -2,22 +2,24 @@
 
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import matplotlib as mpl
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
-from rollbook.analysis import panels, wording
-from rollbook.analysis.panels import INK, MUTED, RULE
-from rollbook.analysis.results import Results
-from rollbook.text import counted
+from rollbook.analysis import plots, tables
+from rollbook.analysis.notes import caveats, run_counts
+from rollbook.analysis.plots import INK, MUTED, RULE
+from rollbook.analysis.results import GroupResult, PanelResult, Results
+from rollbook.text import counted, listed
 
 COLUMNS = 3
 # Sizes are in inches.
 PANEL_WIDTH, MIN_WIDTH, CURVE_HEIGHT = 3.4, 6.5, 2.7
 ROW_HEIGHT, MARGINS, LINE_HEIGHT, LETTER_WIDTH = 0.42, 1.0, 0.17, 0.066
+HEADING_HEIGHT, TITLE_LETTER_WIDTH = 0.38, 0.092
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # Dollar signs in users' text stay dollar signs.
     "text.usetex": False,
@@ -68,14 +70,20 @@ class Sheet(Figure):
         return self.encoded("png", 100)
 
 
-def sheet(results: Results, names: Sequence[str]) -> Sheet:
-    """The named figures, one above the other. Several get their captions, and the notes."""
-    width, captions, captioned = width_of(results), wording.captions(results), len(names) > 1
+def sheet(results: Results, names: Sequence[str], *, bare: bool = False) -> Sheet:
+    """The named figures, one above the other.
+
+    Several get their captions, and the notes. One alone gets only what qualifies its numbers,
+    unless it is `bare` because the page around it says that.
+    """
+    width, captions, captioned = width_of(results), tables.captions(results), len(names) > 1
     blocks: list[tuple[str, str, float]] = []  # Either a figure's name, or a heading and its text.
     for name in names:
         if captioned:
             blocks.append(_paragraphs(captions[name][0], [captions[name][1]], width))
         blocks.append((name, "", _height(results, name)))
+    if not bare and (lines := _caveat_lines(results)):
+        blocks.append(_paragraphs("", lines, width))
     if captioned and results.notes:
         blocks.append(_paragraphs("Notes", results.notes, width))
     heights = [height for _, _, height in blocks]
@@ -84,31 +92,54 @@ def sheet(results: Results, names: Sequence[str]) -> Sheet:
         parts = figure.subfigures(len(blocks), 1, squeeze=False, height_ratios=heights)
         for (name, text, height), part in zip(blocks, parts.flat, strict=True):
             if text:
+                top = 1 - (HEADING_HEIGHT if name else 0.04) / height
                 part.text(0.005, 1 - 0.16 / height, name, va="top", fontsize=11, weight="bold")
-                part.text(0.005, 1 - 0.38 / height, text, va="top", color=MUTED, linespacing=1.3)
+                part.text(0.005, top, text, va="top", color=MUTED, linespacing=1.3)
             elif name == "aggregate":
                 _aggregate(part, results)
             else:
-                _by_env(part, results, name)
+                _by_panel(part, results, name)
     return figure
 
 
 def width_of(results: Results) -> float:
     """With room for long labels beside the panels."""
-    columns = COLUMNS if results.aggregate else min(COLUMNS, len(results.envs))
+    columns = COLUMNS if results.aggregate else min(COLUMNS, len(_cells(results, "curves")))
     longest = max(map(len, results.labels)) * LETTER_WIDTH
     return max(MIN_WIDTH, columns * PANEL_WIDTH) + max(0, longest - 1.5)
 
 
 def _paragraphs(heading: str, texts: Sequence[str], width: float) -> tuple[str, str, float]:
     lines = [line for text in texts for line in textwrap.wrap(text, int(width / LETTER_WIDTH))]
-    return heading, "\n".join(lines), 0.4 + LINE_HEIGHT * len(lines)
+    above = HEADING_HEIGHT if heading else 0.04
+    return heading, "\n".join(lines), above + 0.02 + LINE_HEIGHT * len(lines)
 
 
-def _grid(results: Results) -> tuple[int, int]:
-    count = len(results.envs)
-    columns = 2 if count == 4 else min(COLUMNS, count)
-    return -(-count // columns), columns
+def _caveat_lines(results: Results) -> list[str]:
+    places: dict[tuple[str, str], list[str]] = {}
+    for panel in results.panels:
+        for group in panel.groups:
+            if found := caveats([group], results.measure):
+                places.setdefault((group.label, "; ".join(found)), []).append(panel.name)
+    return [
+        f"{label}{f' ({listed(names)})' * (len(names) < len(results.panels))}: {text}."
+        for (label, text), names in places.items()
+    ]
+
+
+def _cells(results: Results, name: str) -> dict[tuple[int, int], PanelResult]:
+    """The panels by their row and column. Curves of an env's columns follow its own."""
+    rows = [[panel, *tables.shown_columns(panel) * (name == "curves")] for panel in results.panels]
+    if max(map(len, rows)) == 1:
+        rows = [results.panels]
+    longest = max(map(len, rows))
+    columns = 2 if longest == 4 else min(COLUMNS, longest)
+    lines = [row[first : first + columns] for row in rows for first in range(0, len(row), columns)]
+    return {(i, j): panel for i, line in enumerate(lines) for j, panel in enumerate(line)}
+
+
+def _grid(cells: Collection[tuple[int, int]]) -> tuple[int, int]:
+    return 1 + max(row for row, _ in cells), 1 + max(column for _, column in cells)
 
 
 def _legend_columns(results: Results) -> int:
@@ -117,13 +148,15 @@ def _legend_columns(results: Results) -> int:
 
 
 def _legend_texts(results: Results) -> list[str]:
-    counts: dict[str, set[int]] = {label: set() for label in results.labels}
-    for group in (group for env in results.envs for group in env.groups):
-        counts[group.label].add(len(group.runs))
-    return [
-        f"{label} ({f'{min(own)} to ' * (len(own) > 1)}{counted(max(own), 'run')})"
-        for label, own in counts.items()
-    ]
+    groups: dict[str, list[GroupResult]] = {label: [] for label in results.labels}
+    for group in (group for panel in results.panels for group in panel.groups):
+        groups[group.label].append(group)
+    texts = []
+    for label, own in groups.items():
+        sizes = {len(group.runs) for group in own}
+        runs = f"{min(sizes)} to " * (len(sizes) > 1) + counted(max(sizes), "run")
+        texts.append(f"{label} ({'; '.join([runs, *run_counts(own, results.measure)])})")
+    return texts
 
 
 def _aggregate_heights(results: Results) -> list[float]:
@@ -135,23 +168,30 @@ def _aggregate_heights(results: Results) -> list[float]:
 def _height(results: Results, name: str) -> float:
     if name == "aggregate":
         return max(CURVE_HEIGHT, sum(_aggregate_heights(results)))
-    rows, groups = _grid(results)[0], len(results.labels)
+    cells, groups = _cells(results, name), len(results.labels)
+    rows = _grid(cells)[0]
     if name == "curves":
         legend = 0.15 + LINE_HEIGHT * 1.1 * -(-groups // _legend_columns(results))
-        return legend + rows * CURVE_HEIGHT * (1.2 if len(results.envs) == 1 else 1)
-    return rows * (MARGINS + groups * ROW_HEIGHT * (1.4 if name == "distributions" else 1))
+        return legend + rows * CURVE_HEIGHT * (1.2 if len(cells) == 1 else 1)
+    return rows * (MARGINS + groups * ROW_HEIGHT * (1.4 if name == "distributions" else 1.15))
 
 
-def _by_env(part: Any, results: Results, name: str) -> None:
-    (rows, columns), pens = _grid(results), panels.pens_for(results.labels)
-    grid = part.add_gridspec(rows, columns)
-    for index, env in enumerate(results.envs):
-        ax = part.add_subplot(grid[divmod(index, columns)])
-        getattr(panels, name)(ax, results, env, pens)
-        if name != "curves" and index % columns:
+def _by_panel(part: SubFigure, results: Results, name: str) -> None:
+    cells, pens = _cells(results, name), plots.pens_for(results)
+    grid = part.add_gridspec(*_grid(cells))
+    # Beside the labels of the rows, a panel has about this many letters for its title.
+    room = (width_of(results) / grid.ncols - 0.7) / TITLE_LETTER_WIDTH
+    for (row, column), panel in cells.items():
+        ax = part.add_subplot(grid[row, column])
+        getattr(plots, name)(ax, results, panel, pens)
+        ax.set_title(textwrap.fill(panel.name, int(room)), loc="left", pad=15)
+        if name != "curves" and column:
             ax.tick_params(labelleft=False)
     if name == "curves":
-        lines = [Line2D([], [], color=pen.colour, linestyle=pen.dashes) for pen in pens.values()]
+        lines = [
+            Line2D([], [], color=pen.colour, linestyle=pen.dashes)
+            for pen in map(pens.__getitem__, results.labels)
+        ]
         place = {"loc": "outside upper left", "ncols": _legend_columns(results)}
         legend = part.legend(lines, ["-"] * len(lines), **place)
         # Given at once, a label that starts with an underscore would be dropped.
@@ -159,11 +199,11 @@ def _by_env(part: Any, results: Results, name: str) -> None:
             text.set_text(label)
 
 
-def _aggregate(part: Any, results: Results) -> None:
+def _aggregate(part: SubFigure, results: Results) -> None:
     assert results.aggregate
-    heights, pens = _aggregate_heights(results), panels.pens_for(results.labels)
+    heights, pens = _aggregate_heights(results), plots.pens_for(results)
     grid = part.add_gridspec(len(heights), 2, height_ratios=[h - MARGINS * 0.8 for h in heights])
-    panels.iqm(part.add_subplot(grid[0, 0]), results.aggregate, pens, wording.final_window(results))
-    panels.profiles(part.add_subplot(grid[:, 1]), results.aggregate, pens)
+    plots.iqm(part.add_subplot(grid[0, 0]), results.aggregate, pens, tables.final_window(results))
+    plots.profiles(part.add_subplot(grid[:, 1]), results.aggregate, pens)
     if results.aggregate.improvements:
-        panels.improvements(part.add_subplot(grid[1, 0]), results.aggregate, pens)
+        plots.improvements(part.add_subplot(grid[1, 0]), results.aggregate, pens)

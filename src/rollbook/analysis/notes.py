@@ -1,47 +1,107 @@
-"""What a reader must know before trusting a comparison."""
+"""What a reader must know before trusting a comparison: beside each number, and below them all."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from rollbook.analysis.configs import changes_the_task
-from rollbook.analysis.grouping import UNNAMED_ENV, Grouping, split, value_of
-from rollbook.analysis.loading import SLACK, Measure
-from rollbook.analysis.results import ENOUGH_RUNS, Aggregate, EnvResult, RunResult
-from rollbook.references import without_folders
+from rollbook.analysis.aggregate import in_different_envs
+from rollbook.analysis.envs import UNNAMED_ENV, is_mixture, recorded, split
+from rollbook.analysis.group import CODE, Grouping, knows_less
+from rollbook.analysis.load import SLACK, Measure, RunInfo
+from rollbook.analysis.results import ENOUGH_RUNS, Aggregate, GroupResult, PanelResult, RunResult
+from rollbook.analysis.statistics import unseen_share
+from rollbook.runs.identity import as_text
+from rollbook.runs.manifest import ENV_STEPS
 from rollbook.text import MAX_LISTED, counted, listed
 
 SOURCES = ("init_from", "teacher")  # Settings that name another run, often one for each seed.
+RARE_FAILURE = 0.1
+RUNS_TO_SEE_A_RARE_FAILURE = 29  # From here on, fewer than 5 samples in 100 miss it.
+MAX_NOTES_BESIDE = 2
+
+
+def run_counts(groups: Sequence[GroupResult], measure: Measure) -> list[str]:
+    """What became of the runs of one label, in one panel or several. Short enough for a legend."""
+    found = [f"only up to {measure.place(group.end)}" for group in groups if group.behind][:1]
+    scored = {result.run for group in groups for result in group.runs}
+    unscored = {each.series.run for group in groups for each in group.unscored}
+    for runs, suffix in (unscored, ", not scored"), (scored - unscored, ", scored"):
+        by_status = sorted(split(runs, lambda run: run.status).items())
+        found += (f"{len(own):,} {s}{suffix}" for s, own in by_status if s != "finished")
+    stopped = {result.run for group in groups for result in group.runs if result.stopped}
+    return found + [f"{len(stopped):,} stopped early"] * bool(stopped)
+
+
+def caveats(groups: Sequence[GroupResult], measure: Measure, width: int | None = None) -> list[str]:
+    """All that qualifies the score of one label. Runs' own notes are cut to `width` letters."""
+    results = [result for group in groups for result in group.runs]
+    episodes = {
+        "cut": sum(result.series.cut for result in results),
+        "invalid": sum(result.invalid for result in results),
+    }
+    flags: dict[str, Callable[[RunResult], object]] = {
+        "shaped reward": lambda result: result.series.shaped,
+        "smoothed means": lambda result: result.series.smoothed,
+        "approximate steps": partial(_is_approximate, measure),
+        "settings or code changed": lambda result: result.run.identity.changes,
+        "budget extended": lambda result: result.run.extended,
+        "early": lambda result: result.early,
+        "no episode in the window": lambda result: result.stale,
+    }
+    notes = list(dict.fromkeys(note for result in results for note in result.run.notes))
+    for note in notes[:MAX_NOTES_BESIDE]:
+        short = note if width is None or len(note) <= width else f"{note[: width - 1]}…"
+        flags[short.rstrip(".")] = partial(_has_note, note)
+
+    found = run_counts(groups, measure)
+    found += (counted(count, f"{kind} episode") for kind, count in episodes.items() if count)
+    everyone = len({result.run for result in results})
+    for text, holds in flags.items():
+        if count := len({result.run for result in results if holds(result)}):
+            found.append(f"{counted(count, 'run')}: " * (count < everyone) + text)
+    if (more := len(notes) - MAX_NOTES_BESIDE) > 0:
+        found.append(counted(more, "more note"))
+    return found
 
 
 def notes_on(
-    envs: Sequence[EnvResult],
+    panels: Sequence[PanelResult],
     aggregate: Aggregate | None,
     grouping: Grouping,
-    left_out: dict[str, str],
+    left_out: Mapping[str, str],
     measure: Measure,
-    grouped_by_user: bool,
 ) -> list[str]:
-    return [
-        *_seeds(envs),
-        *(() if grouped_by_user else _split_by_source(envs)),
+    notes = [
+        *_seeds(panels),
+        *_intervals(panels),
+        *(() if grouping.keys else _groups_of_one(panels, grouping)),
         *(
             f"Left out {listed(names)}: {why}."
             for why, names in split(left_out, left_out.__getitem__).items()
         ),
-        *(note for env in envs for note in _ranges(env, measure)),
-        *_repeats(envs, grouping),
-        *_tasks(envs, grouping),
-        *_runs([run for env in envs for run in env.runs], measure),
-        *_envs(envs, aggregate),
+        *(note for panel in panels for note in _ranges(panel, measure)),
+        *_repeats(panels, grouping),
+        *_unknowns(panels, grouping),
+        *_runs(panels, measure),
+        *_across_envs(panels, aggregate),
     ]
+    return list(dict.fromkeys(notes))
 
 
-def _seeds(envs: Sequence[EnvResult]) -> Iterator[str]:
-    sizes = {
-        group.label + f" on {env.name}" * (len(envs) > 1): len(group.runs)
-        for env in envs
-        for group in env.groups
+def _scored_groups(panels: Sequence[PanelResult]) -> dict[str, GroupResult]:
+    return {
+        group.label + f" on {panel.name}" * (len(panels) > 1): group
+        for panel in panels
+        for group in panel.groups
+        if group.runs
     }
+
+
+def _names(runs: Sequence[RunInfo]) -> str:
+    return listed(dict.fromkeys(run.name for run in runs))
+
+
+def _seeds(panels: Sequence[PanelResult]) -> Iterator[str]:
+    sizes = {name: len(group.runs) for name, group in _scored_groups(panels).items()}
     for size, names in sorted(split(sizes, sizes.__getitem__).items()):
         who = listed(names)
         if len(names) == len(sizes) > 1:
@@ -60,14 +120,33 @@ def _seeds(envs: Sequence[EnvResult]) -> Iterator[str]:
             )
 
 
-def _split_by_source(envs: Sequence[EnvResult]) -> Iterator[str]:
+def _intervals(panels: Sequence[PanelResult]) -> Iterator[str]:
+    groups = {name: own for name, own in _scored_groups(panels).items() if len(own.runs) > 1}
+    tied = {name: len(group.runs) for name, group in groups.items() if group.score.low is None}
+    if tied:
+        count = min(tied.values())
+        yield (
+            f"The runs of {listed(tied)} tie, so they give no interval. That is not certainty: "
+            f"{count} equal runs allow that up to {unseen_share(count):.0%} of seeds end otherwise."
+        )
+    sizes = [len(group.runs) for name, group in groups.items() if name not in tied]
+    if sizes and (count := min(sizes)) < RUNS_TO_SEE_A_RARE_FAILURE:
+        yield (
+            "Intervals cover 95% only if runs' scores are roughly normal. If 1 seed in 10 fails, "
+            f"{count} runs show no failure {(1 - RARE_FAILURE) ** count:.0%} of the time, and "
+            "their interval is then too narrow."
+        )
+
+
+def _groups_of_one(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str]:
     keys: dict[str, None] = {}
-    for env in envs:
-        alone = [group.runs[0].run for group in env.groups if len(group.runs) == 1]
-        for key in SOURCES:
-            given = [run for run in alone if run.config.get(key)]
-            if all(len({value_of(run, each) for run in given}) > 1 for each in (key, "seed")):
-                keys[key] = None
+    for panel in panels:
+        alone = [group.runs[0].run for group in panel.groups if len(group.runs) == 1]
+        if len({as_text(run.config.get("seed")) for run in alone}) > 1:
+            differing = grouping.differing(alone)
+            keys |= dict.fromkeys(key for key in SOURCES if key in differing)
+            if differing and all(key.startswith(CODE) for key in differing):
+                keys["their code"] = None
     if keys:
         yield (
             f"Runs that differ in {listed(keys)} stand in groups of one. If they are repeats, name "
@@ -75,82 +154,116 @@ def _split_by_source(envs: Sequence[EnvResult]) -> Iterator[str]:
         )
 
 
-def _ranges(env: EnvResult, measure: Measure) -> Iterator[str]:
-    runs = [result.run for result in env.runs]
-    shortest, longest = min(runs, key=lambda run: run.end), max(run.end for run in runs)
-    if shortest.end == env.end < longest * (1 - SLACK):
-        yield (
-            f"Runs on {env.name} are of unequal length, so all are compared on their common range, "
-            f"up to {measure.place(env.end)}, where {shortest.name} ends. The longest reaches "
-            f"{measure.place(longest)}; --until leaves short runs out."
-        )
-    if measure.evaluations:
-        earliest = min(result.window[1] for result in env.runs)
-        if earliest < env.end * (1 - SLACK):
+def _ranges(panel: PanelResult, measure: Measure) -> Iterator[str]:
+    runs = [result for group in panel.ranked for result in group.runs if not result.stopped]
+    if whole := [result.series for result in runs if result.run.finished]:
+        shortest, longest = min(whole, key=lambda s: s.end), max(r.series.end for r in runs)
+        if shortest.end == panel.end < longest * (1 - SLACK):
             yield (
-                f"Runs on {env.name} have no evaluation at {measure.place(env.end)} in common. "
-                f"Some are scored as early as {measure.place(earliest)}."
+                f"Runs on {panel.name} are of unequal length, so all are scored on their common "
+                f"range, up to {measure.place(panel.end)}, where {shortest.run.name} ends. The "
+                f"longest reaches {measure.place(longest)}; --until leaves short runs out."
             )
-        if len(modes := sorted({mode for run in runs for mode in run.modes})) > 1:
-            yield f"Evaluations on {env.name} mix the action modes {listed(modes)}."
+    if behind := [group.label for group in panel.groups if group.behind]:
+        yield (
+            f"On {panel.name}, no run of {listed(behind)} has reached {measure.place(panel.end)}, "
+            "so their scores are from earlier, and are not ranked against the others. --until "
+            "compares all at one point."
+        )
+    earliest = min((result.window[1] for result in runs), default=panel.end)
+    if measure.evaluations and earliest < panel.end * (1 - SLACK):
+        yield (
+            f"Runs on {panel.name} have no evaluation at {measure.place(panel.end)} in common. "
+            f"Some are scored as early as {measure.place(earliest)}."
+        )
 
 
-def _repeats(envs: Sequence[EnvResult], grouping: Grouping) -> Iterator[str]:
+def _repeats(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str]:
     pooled: dict[str, None] = {}
     twins, blank = [], []
-    for runs in ([each.run for each in group.runs] for env in envs for group in env.groups):
-        keys = grouping.differing(runs)
-        pooled |= dict.fromkeys(keys)
+    for group in _scored_groups(panels).values():
+        runs = [result.run for result in group.runs]
+        pooled |= dict.fromkeys(grouping.differing(runs))
+        if len({grouping.setups[run].env for run in runs}) > 1:
+            pooled["their env"] = None
         if len(runs) > 1 and not any("seed" in key.lower() for run in runs for key in run.config):
-            blank += [run.name for run in runs]
-        seeded = [run for run in runs if run.config.get("seed") is not None]
-        marks = {run.name: tuple(value_of(run, key) for key in ["seed", *keys]) for run in seeded}
-        alike = split(marks, marks.__getitem__).values()
-        twins += [name for names in alike if len(names) > 1 for name in names]
+            blank += runs
+        seeded = (run for run in runs if run.config.get("seed") is not None)
+        alike = split(seeded, lambda run: (grouping.setups[run], as_text(run.config["seed"])))
+        twins += [run for own in alike.values() if len(own) > 1 for run in own]
     if pooled:
         yield f"Runs that differ in {listed(pooled)} are pooled as repeats."
     if blank:
         yield (
-            f"Runs that name no seed are taken as repeats: {listed(blank)}. If they are not, use "
+            f"Runs that name no seed are taken as repeats: {_names(blank)}. If they are not, use "
             "--group-by folder or run."
         )
     if twins:
         yield (
-            f"Some runs share both settings and seed: {listed(twins)}. If they are copies, the "
+            f"Some runs share both settings and seed: {_names(twins)}. If they are copies, the "
             "intervals are too narrow."
         )
 
 
-def _tasks(envs: Sequence[EnvResult], grouping: Grouping) -> Iterator[str]:
-    for env in envs:
-        differing = grouping.differing([result.run for result in env.runs])
-        if keys := list(filter(changes_the_task, differing)):
-            yield f"Runs on {env.name} differ in {listed(keys)}, which may change the task itself."
-    for name, places in split((env.name for env in envs), without_folders).items():
-        if len(places) > 1:
+def _unknowns(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str]:
+    """What was assumed about runs that recorded less than the others."""
+    tasks, setups = grouping.tasks, grouping.setups
+    everyone = [result.series for panel in panels for result in panel.runs]
+    unrecorded = (each for each in everyone if not recorded(each.envs))
+    for task, own in split(unrecorded, tasks.played).items():
+        name, runs = tasks.names[task], [each.run for each in own]
+        if task.digests:
+            yield f"The env was not recorded, so {name} is assumed: {_names(runs)}."
+        elif name == UNNAMED_ENV and len(set(runs)) > 1:
+            yield f"No env is recorded or named, so these are taken to share one: {_names(runs)}."
+        elif task.folder:
             yield (
-                f"{name} was loaded from {len(places):,} folders, which are taken as different "
-                "envs. If they are one, use --group-by algorithm env."
+                f"{task.name} was loaded from several folders, which are taken as different envs. "
+                "If they are one, use --group-by algorithm env_name."
             )
+        elif name != UNNAMED_ENV and (
+            silent := [run for run in runs if "env" not in run.config and not run.identity.envs]
+        ):
+            yield f"No env is named in the config, so {name} is assumed: {_names(silent)}."
+    for panel in panels:
+        if is_mixture(panel.runs[0].series.envs):
+            yield f"Each mean on {panel.name} is over the episodes of several envs together."
+    runs = [] if grouping.keys else [each.run for each in everyone]
+    if joined := [run for run in runs if knows_less(run, setups[run].runs[0])]:
+        yield (
+            "Some runs did not record their code or their env's wrappers, and are pooled with the "
+            f"only runs that they match in all else: {_names(joined)}."
+        )
+    if apart := [run for run in runs if setups[run].ambiguous]:
+        yield (
+            "Some runs recorded too little to tell which group they repeat, so they stand apart: "
+            f"{_names(apart)}."
+        )
 
 
-def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:
+def _runs(panels: Sequence[PanelResult], measure: Measure) -> Iterator[str]:
+    results = [result for panel in panels for result in panel.runs]
     invalid = counted(sum(result.invalid for result in results), "episode")
-    cut = counted(sum(result.run.cut for result in results), "episode")
-    caveats: dict[str, Callable[[RunResult], object]] = {
+    cut = counted(sum(result.series.cut for result in results), "episode")
+    sentences: dict[str, Callable[[RunResult], object]] = {
         "Only smoothed means were logged, not episodes. The curve is drawn as logged, and the "
-        "final score is its last value": lambda result: result.run.smoothed,
-        "Returns are of a shaped reward, not the env's own score": lambda result: result.run.shaped,
+        "final score is its last value": lambda result: result.series.smoothed,
+        "Returns are of a shaped reward, not the env's own score": lambda r: r.series.shaped,
         "Extended to a larger budget on resuming, so schedules differ from a fresh run's": (
             lambda result: result.run.extended
         ),
-        "Steps are approximate": lambda result: result.run.approximate,
+        "Finished before the others, as at a target, so scored at their own end and held level "
+        "from there in the mean curve": lambda result: result.stopped,
+        "Steps are approximate": partial(_is_approximate, measure),
         f"Final scores leave out {invalid} with no finite {measure.name}": lambda r: r.invalid,
         (
             f"Scores leave out whole evaluations, for {cut} that never ended"
             if measure.evaluations
             else f"Scores leave out {cut} cut short by a reset or a resume"
-        ): lambda result: result.run.cut,
+        ): lambda result: result.series.cut,
+        "Where one curve has several evaluations at a step, only the last one counts": (
+            lambda result: result.series.curve and result.series.curve.replaced
+        ),
         "No episode ended in the final window, so the last one before it stands in": (
             lambda result: result.stale
         ),
@@ -162,40 +275,51 @@ def _runs(results: Sequence[RunResult], measure: Measure) -> Iterator[str]:
         ),
     }
     for note in (note for result in results for note in result.run.notes):
-        caveats[note.rstrip(".")] = partial(_has_note, note)
-    for caveat, holds in caveats.items():
-        if names := [result.run.name for result in results if holds(result)]:
-            yield f"{caveat}: {'every run' if len(names) == len(results) > 1 else listed(names)}."
-    unfinished = (result.run for result in results if result.run.status != "finished")
-    if names := [f"{run.name} ({run.status})" for run in unfinished]:
-        yield f"Not finished: {listed(names)}."
+        sentences[note.rstrip(".")] = partial(_has_note, note)
+    everyone = len({result.run for result in results})
+    for sentence, holds in sentences.items():
+        if runs := list(dict.fromkeys(result.run for result in results if holds(result))):
+            yield f"{sentence}: {'every run' if len(runs) == everyone > 1 else _names(runs)}."
+    changed = (result.run for result in results if result.run.identity.changes)
+    for changes, runs in split(changed, lambda run: run.identity.changes).items():
+        yield f"Changed on resuming, {listed(map(as_text, changes))}: {_names(runs)}."
+
+    short = [each.series.run for panel in panels for g in panel.groups for each in g.unscored]
+    unfinished = dict.fromkeys(
+        run for run in [*short, *(r.run for r in results)] if not run.finished
+    )
+    if unfinished:
+        yield f"Not finished: {listed(f'{run.name} ({run.status})' for run in unfinished)}."
+    if any(run.status != "running" for run in short):
+        yield (
+            "Runs that broke off short of the range are not scored. If they broke off because they "
+            "did badly, their group's score is too good."
+        )
 
 
 def _has_note(note: str, result: RunResult) -> bool:
     return note in result.run.notes
 
 
-def _envs(envs: Sequence[EnvResult], aggregate: Aggregate | None) -> Iterator[str]:
-    for env in envs:
-        names = [result.run.name for result in env.runs if not result.run.config.get("env")]
-        if names and env.name != UNNAMED_ENV:
-            yield f"No env is named in the config, so {env.name} is assumed: {listed(names)}."
+def _is_approximate(measure: Measure, result: RunResult) -> bool:
+    counts_steps = measure.x == "steps" and measure.counts == ENV_STEPS
+    return counts_steps and result.run.origin.approximate_steps
+
+
+def _across_envs(panels: Sequence[PanelResult], aggregate: Aggregate | None) -> Iterator[str]:
+    labels = dict.fromkeys(group.label for panel in panels for group in panel.groups)
     if aggregate is None:
-        if len(envs) > 1:
-            yield "Nothing is summed up across envs, since the groups were run on different ones."
+        if len({result.panel.env for result in panels}) > 1 < len(labels):
+            why = "the groups were not all scored on the same ones"
+            if not in_different_envs(panels):
+                why = "some env has several curves; choose with --eval-name"
+            yield f"Nothing is summed up across envs, since {why}."
         return
-    labels = dict.fromkeys(group.label for env in envs for group in env.groups)
     if names := [label for label in labels if label not in aggregate.iqm]:
         yield f"Results across envs leave out groups that lack some env: {listed(names)}."
-    if names := [env.name for env in envs if env.name not in aggregate.reference]:
+    if names := [panel.name for panel in panels if panel.name not in aggregate.reference]:
         yield f"Results across envs leave out envs that lack some group: {listed(names)}."
     if len(aggregate.iqm) == 1 and not aggregate.given:
         yield "One group normalised by its own runs says nothing across envs; give --reference."
-    chances = [pair.probability for pair in aggregate.improvements]
-    if any(each.low is not None and each.high - each.low < 1e-9 for each in chances):
-        yield (
-            "A probability of improvement has an interval of no width, because in each env the "
-            "groups tie or do not overlap. Resampling cannot show how sure that is."
-        )
     if names := [env for env, (low, high) in aggregate.reference.items() if low == high]:
         yield f"All runs tie on {listed(names)}, so each has the normalised score 1 there."

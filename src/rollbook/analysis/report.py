@@ -1,5 +1,6 @@
 """The report: one HTML file, with no script and nothing to fetch."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Sequence
@@ -7,22 +8,24 @@ from html import escape
 from importlib import resources
 
 from rollbook import __version__
-from rollbook.analysis import figures, wording
-from rollbook.analysis.grouping import value_of
-from rollbook.analysis.panels import pens_for
-from rollbook.analysis.results import Results
-from rollbook.analysis.wording import Table
+from rollbook.analysis import figures, tables
+from rollbook.analysis.plots import pens_for
+from rollbook.analysis.results import Results, run_count
+from rollbook.analysis.tables import Table
+from rollbook.runs.identity import as_text
 from rollbook.text import counted
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+TABLED = ("scores", "aggregate")  # The tables under these figures hold the caveats.
 
 
 def page(results: Results, names: Sequence[str]) -> str:
-    title, measure = escape(wording.title(results)), results.measure
+    title, measure = escape(tables.title(results)), results.measure
     style = (resources.files("rollbook.analysis") / "report.css").read_text("utf-8")
-    episodes = sum(run.covered for run in results.runs if not run.run.smoothed)
-    facts = [counted(len(results.runs), "run"), counted(len(results.labels), "group")]
-    facts += [f"{episodes:,} {measure.episodes}", f"metric: {wording.metric_name(results)}"]
+    episodes = sum(run.covered for run in results.runs if not run.series.smoothed)
+    groups = [group for panel in results.panels for group in panel.groups]
+    facts = [counted(run_count(groups), "run"), counted(len(results.labels), "group")]
+    facts += [f"{episodes:,} {measure.episodes}", f"metric: {tables.metric_name(results)}"]
     notes = "".join(f"<li>{escape(note)}</li>" for note in results.notes)
     return f"""<!doctype html>
 <html lang="en">
@@ -46,28 +49,30 @@ every run weighs once.</footer>
 
 
 def _section(results: Results, name: str) -> str:
-    heading, caption = map(escape, wording.captions(results)[name])
-    tables = []
+    heading, caption = map(escape, tables.captions(results)[name])
+    shown = []
     if name == "scores":
-        parts = {(env.name, env.window): wording.scores_table(results, env) for env in results.envs}
-        tables = [_table(results, *parts.values(), headings=list(parts))]
+        for panel in results.panels:
+            above = panel.name, panel.window
+            shown.append(_table(results, tables.scores_table(results, panel), above))
+            shown.append(_table(results, tables.progress_table(results, panel)))
     elif name == "aggregate" and (aggregate := results.aggregate):
         scale = [[env, *(f"{x:,.6g}" for x in pair)] for env, pair in aggregate.reference.items()]
-        tables = [
-            _table(results, wording.iqm_table(aggregate)),
-            _table(results, wording.improvement_table(aggregate)),
+        shown = [
+            _table(results, tables.iqm_table(results, aggregate)),
+            _table(results, tables.improvement_table(aggregate)),
             _table(results, Table(["env", "normalised to 0", "normalised to 1"], scale)),
         ]
     return (
         f'<section id="{name}"><h2>{heading}</h2><figure>{_svg(results, name, heading)}'
-        f"<figcaption>{caption}</figcaption></figure>{''.join(tables)}</section>\n"
+        f"<figcaption>{caption}</figcaption></figure>{''.join(shown)}</section>\n"
     )
 
 
 def _svg(results: Results, name: str, heading: str) -> str:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the letters.
-        svg = figures.sheet(results, [name]).encoded("svg").decode()
+        svg = figures.sheet(results, [name], bare=name in TABLED).encoded("svg").decode()
     # Ids must be unique in the page. Users' text is never inside a tag.
     svg = re.sub(
         r"<[^>]*>", lambda tag: re.sub(r'( id="|href="#|url\(#)', rf"\1{name}-", tag[0]), svg
@@ -85,51 +90,55 @@ def _appendix(results: Results) -> str:
     runs = [
         [
             result.run.name,
-            env.name,
+            panel.name,
             group.label,
             result.run.status,
-            value_of(result.run, "seed"),
-            results.measure.place(result.run.end),
+            result.run.identity.commit or "none",
+            as_text(result.run.config.get("seed")),
+            results.measure.place(result.series.end),
             f"{result.episodes:,}",
             f"{result.score:,.6g}",
         ]
-        for env in results.envs
-        for group in env.groups
+        for panel in results.panels
+        for group in panel.groups
         for result in group.runs
     ]
-    header = ["run", "env", "group", "status", "seed", "ends at", "episodes scored", "final score"]
+    header = ["run", "env", "group", "status", "commit", "seed", "ends at", "episodes scored"]
     groups = ["setting", *results.labels]
-    tables = {
+    parts = {
         "Settings that differ": Table(groups, settings, len(groups)),
-        "Every run": Table(header, runs, 4),
+        "Every scored run": Table([*header, "final score"], runs, 5),
     }
     return "".join(
         f"<details><summary>{summary} ({len(table.rows):,})</summary>"
         f"{_table(results, table)}</details>\n"
-        for summary, table in tables.items()
+        for summary, table in parts.items()
         if table.rows
     )
 
 
-def _table(results: Results, *parts: Table, headings: Sequence[tuple[str, str]] = ()) -> str:
-    """Several parts share their columns. A heading stands in its part's first header cell."""
-    pens = pens_for(results.labels)
+def _table(results: Results, table: Table, heading: tuple[str, str] | None = None) -> str:
+    """A heading stands in the first header cell, and a row's caveats right under its numbers."""
+    if not table.rows:
+        return ""
+    pens, texts = pens_for(results), table.text_columns
 
     def content(text: str) -> str:
         dot = f'<i style="background: {pens[text].colour}"></i>' if text in pens else ""
         return dot + escape(text)
 
-    def row(tag: str, cells: list[str], texts: int, first: str = "") -> str:
+    def row(tag: str, cells: list[str], first: str = "", caveats: str = "") -> str:
         names = [first or content(cells[0]), *map(content, cells[1:texts])]
         left = "".join(f"<{tag}>{name}</{tag}>" for name in names)
         right = "".join(f'<{tag} class="number">{escape(cell)}</{tag}>' for cell in cells[texts:])
-        return f"<tr>{left}{right}</tr>"
+        if not caveats:
+            return f"<tr>{left}{right}</tr>"
+        below = f'<td class="caveats" colspan="{len(cells)}">{escape(caveats)}</td>'
+        return f'<tr class="qualified">{left}{right}</tr><tr>{below}</tr>'
 
-    firsts = [f"<b>{escape(name)}</b> {escape(about)}" for name, about in headings] or [""]
+    first = f"<b>{escape(heading[0])}</b> {escape(heading[1])}" if heading else ""
     body = "".join(
-        f"<tbody>{row('th', part.header, part.text_columns, first)}"
-        f"{''.join(row('td', cells, part.text_columns) for cells in part.rows)}</tbody>"
-        for part, first in zip(parts, firsts, strict=True)
-        if part.rows
+        row("td", cells, caveats=beside)
+        for cells, beside in itertools.zip_longest(table.rows, table.caveats)
     )
-    return body and f'<div class="table"><table>{body}</table></div>'
+    return f'<div class="table"><table>{row("th", table.header, first)}{body}</table></div>'

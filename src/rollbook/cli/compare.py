@@ -19,10 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="KEY",
-        help="Config keys, or run or folder. By default, whatever differs but the seed.",
+        help="Config keys, or env, wrappers, code, commit, run or folder. By default, runs of the "
+        "same env, settings and code are one group.",
     )
-    add("--metric", default="return", metavar="COLUMN", help="Default: return.")
+    add("--metric", metavar="COLUMN", help="Default: return, with the runs' own columns beside it.")
     add("--evaluations", action="store_true", help="Use evaluation episodes, not training ones.")
+    add(
+        "--eval-name",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="Use only the evaluations of this name. It may be given several times.",
+    )
     add("--x", default="steps", metavar="steps|time", help="Default: steps.")
     add("--until", metavar="N", help="Stop at this step or second, leaving out shorter runs.")
     add("--last", type=int, metavar="N", help="Score the last N episodes, not the last tenth.")
@@ -36,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rollbook.analysis.comparison import compare
+    from rollbook.analysis.compare import compare
 
     until = arguments.until
     if (number := parse_number(until)) is not None:
@@ -48,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         reference=arguments.reference and _reference(arguments.reference),
         **{
             name: getattr(arguments, name)
-            for name in ("metric", "evaluations", "x", "last", "out", "figure")
+            for name in ("metric", "evaluations", "eval_name", "x", "last", "out", "figure")
         },
     )
     if arguments.json:

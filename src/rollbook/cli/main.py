@@ -35,20 +35,27 @@ class Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         atexit.register(_spare_the_collector)
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with checked_stdout(sys.stdout), ExitStack() as stack:
-            command, parsed = parse(list(sys.argv[1:] if arguments is None else arguments))
+            command, parsed = parse(words)
             if parsed.json:
                 stack.enter_context(only_json_on_stdout(whole_process=arguments is None))
             return int(command.run(parsed) or 0)
     except RollbookError as error:
-        print(f"rollbook: {printable(error)}", file=sys.stderr)
+        print(f"rollbook: {printable(_without_secrets(error, words))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as advice:
         print(f"rollbook: interrupted {printable(advice)}".rstrip(), file=sys.stderr)
         return 130
     except BrokenPipeError:  # As under `| head`.
         return 141
+
+
+def _without_secrets(error: Exception, words: list[str]) -> str:
+    from rollbook.masking import masked_text, secrets_in
+
+    return masked_text(str(error), secrets_in(words))
 
 
 def _spare_the_collector() -> None:

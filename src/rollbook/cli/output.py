@@ -6,12 +6,11 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TextIO, cast
 
 from rollbook.errors import RollbookError
-from rollbook.text import printable
 
-STEPS_UNKNOWN = "unknown, so episodes are counted in their place"
 _JSON_OUT: ContextVar[TextIO | None] = ContextVar("json_out", default=None)
 
 
@@ -42,7 +41,7 @@ class _Stdout:
             yield
         except OSError as error:
             # Python would try the rest of the buffer again as it exits, and complain.
-            with suppress(OSError), open(os.devnull, "w") as nowhere:
+            with suppress(OSError), Path(os.devnull).open("w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
             if isinstance(error, BrokenPipeError):
                 raise
@@ -86,16 +85,19 @@ def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(jsonable(result), indent=2), file=_JSON_OUT.get())
 
 
-def print_rows(rows: Mapping[str, object]) -> None:
+def print_rows(rows: Mapping[str, object] | Iterable[tuple[str, object]]) -> None:
     """Labelled lines, leaving out those with nothing to say. They never wrap, so they paste."""
-    shown = {printable(label): printable(text) for label, text in rows.items() if text}
-    width = max(map(len, shown))
-    for label, text in shown.items():
+    from rollbook.runs.identity import shown
+
+    pairs = rows.items() if isinstance(rows, Mapping) else rows
+    lines = [(shown(label), shown(str(text))) for label, text in pairs if text]
+    width = max(len(label) for label, _ in lines)
+    for label, text in lines:
         print(f"{label:<{width}}  {text}")
 
 
 def print_notes(notes: Iterable[str]) -> None:
-    from rollbook.analysis.configs import shown
+    from rollbook.runs.identity import shown
 
     for note in notes:
         print(f"note: {shown(note)}")

@@ -1,4 +1,4 @@
-"""Drawing one env, or one aggregate, on one pair of axes."""
+"""Drawing one panel, or one aggregate, on one pair of axes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,10 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from rollbook.analysis import wording
-from rollbook.analysis.results import Aggregate, EnvResult, Results
+from rollbook.analysis import tables
+from rollbook.analysis.notes import run_counts
+from rollbook.analysis.results import Aggregate, GroupResult, PanelResult, Results
 from rollbook.analysis.statistics import Estimate
 from rollbook.episodes.table import Array
+from rollbook.runs.manifest import ENV_STEPS
 from rollbook.text import counted
 
 INK, MUTED, RULE = "#1c2330", "#5b6472", "#e4e7ec"
@@ -30,76 +32,88 @@ class Pen(NamedTuple):
 Pens = Mapping[str, Pen]
 
 
-def pens_for(labels: Sequence[str]) -> Pens:
+def pens_for(results: Results) -> Pens:
     return {
         label: Pen(COLOURS[i % len(COLOURS)], DASHES[i // len(COLOURS) % len(DASHES)])
-        for i, label in enumerate(labels)
+        for label, i in results.colours.items()
     }
 
 
-def curves(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> None:
+def curves(ax: Axes, results: Results, panel: PanelResult, pens: Pens) -> None:
     measure = results.measure
-    for group in env.groups:
+    for group in panel.groups:
         pen = pens[group.label]
-        for run in group.runs:
+        for index, run in enumerate(group.drawn):
             x, y = run.curve
             ax.update_datalim(np.column_stack([x, y]))
-            if len(group.runs) != 2 and len(group.x):
+            if index < len(group.runs) != 2 and len(group.x):
                 y = np.where((group.x[0] < x) & (x < group.x[-1]), np.nan, y)
             marker = "." if len(x) == 1 else ""
             ax.plot(x, y, color=pen.colour, linewidth=0.7, alpha=0.45, marker=marker)
+            if run.run.status not in ("finished", "running"):
+                ax.plot(x[-1], run.curve.y[-1], "x", color=pen.colour, markersize=4)
         marked = len(group.x) == 1 or (measure.evaluations and len(group.x) <= MAX_MARKED_POINTS)
         _line(ax, group.x, group.curve.value, pen, "o" if marked else "")
-    _hold_limits(ax)
-    if env.early_until:
-        ax.axvspan(0, env.early_until, color=RULE, linewidth=0, zorder=0)
-    for group in env.groups:
         if len(group.runs) >= RUNS_FOR_A_BAND:
-            _band(ax, group.x, group.curve, pens[group.label])
+            _band(ax, group.x, group.curve, pen)
+    if panel.early_until:
+        ax.axvspan(0, panel.early_until, color=RULE, linewidth=0, zorder=0)
+    if tables.goes_further(panel):
+        ax.axvline(panel.end, color=MUTED, linewidth=0.8, linestyle="--", zorder=1)
 
-    approximate = " (approximate)" * any(result.run.approximate for result in env.runs)
-    ax.set_xlabel(measure.axis + approximate if measure.x == "steps" else "wall time (s)")
-    ax.set_ylabel(wording.metric_name(results, env))
-    ax.set_xlim(0, env.end * 1.02 or 1)
+    drawn = [run for group in panel.groups for run in group.drawn]
+    end = max(panel.end, *(run.curve.x[-1] for run in drawn))
+    if tables.goes_further(panel):  # A point stands in the middle of its slice.
+        end = max(run.series.end for run in drawn)
+    approximate = measure.counts == ENV_STEPS and any(r.run.origin.approximate_steps for r in drawn)
+    steps = measure.axis + " (approximate)" * approximate
+    ax.set_xlabel(steps if measure.x == "steps" else "wall time (s)")
+    ax.set_ylabel(tables.metric_name(results, panel))
+    ax.set_xlim(0, end * 1.02 or 1)
     _few_ticks(ax)
     if measure.x == "steps":
         ax.xaxis.set_major_formatter(EngFormatter(sep=""))
-    count = sum(result.covered for result in env.runs if not result.run.smoothed)
+    count = sum(run.covered for run in drawn if not run.series.smoothed)
     what = counted(count, "episode") if count else "logged means"
-    _titles(ax, env.name, f"{what}, {measure.span(0, env.end)}")
+    _titles(ax, panel.name, f"{what}, {measure.span(0, end)}")
 
 
-def scores(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> None:
+def scores(ax: Axes, results: Results, panel: PanelResult, pens: Pens) -> None:
     rows = _rows(ax, results.labels)
-    for group in env.groups:
+    for group in panel.groups:
         row, colour = rows[group.label], pens[group.label].colour
         values = [run.score for run in group.runs]
         spread = np.linspace(0.14, 0.3, len(values))
         ax.plot(values, row + spread, "o", color=colour, markersize=3.5, alpha=0.6, mew=0)
-        _interval(ax, row - 0.1, group.score, colour)
-    ax.set_xlabel(wording.metric_name(results, env))
-    _titles(ax, env.name, env.window)
+        if group.runs:
+            _interval(ax, row - 0.1, group.score, colour, hollow=group.behind)
+        _remark(ax, row - 0.36, _standing(results, group))
+    ax.set_xlabel(tables.metric_name(results, panel))
+    _titles(ax, panel.name, panel.window)
 
 
-def distributions(ax: Axes, results: Results, env: EnvResult, pens: Pens) -> None:
+def distributions(ax: Axes, results: Results, panel: PanelResult, pens: Pens) -> None:
     rows = _rows(ax, results.labels)
-    finals = [run.final for run in env.runs if not run.run.smoothed]
+    finals = [run.final for run in panel.runs if not run.series.smoothed]
     edges = _bin_edges(finals) if finals else np.empty(0)
-    for group in env.groups:
+    if panel.binary:
+        edges = np.array([0, 0.05, 0.95, 1])  # A bar at each end.
+    for group in panel.groups:
         floor, colour = rows[group.label] + 0.38, pens[group.label].colour
-        note = "no episodes" if group.smoothed else f"n = {group.episodes:,}"
-        place = ax.get_yaxis_transform()
-        ax.text(0.01, floor - 0.74, note, transform=place, va="center", color=MUTED, fontsize=7)
-        if not group.smoothed:
+        count = f"n = {group.episodes:,}" if group.episodes else "no episodes"
+        _remark(ax, floor - 0.74, [count, *_standing(results, group)])
+        if group.episodes:
             shares = sum(np.histogram(run.final, edges)[0] / len(run.final) for run in group.runs)
             heights = 0.62 * shares / np.max(shares)
             ax.stairs(floor - heights, edges, baseline=floor, fill=True, color=colour, alpha=0.8)
             ax.axhline(floor, color=RULE, linewidth=0.8, zorder=0)
-    if finals:
-        margin = max(1.0, (HISTOGRAM_BINS / 2 - len(edges)) / 2) * (edges[1] - edges[0])
+    if panel.binary:
+        ax.set(xlim=(0, 1), xticks=[0, 1])
+    elif finals:
+        margin = 0.02 * (edges[-1] - edges[0])
         ax.set_xlim(edges[0] - margin, edges[-1] + margin)
-    ax.set_xlabel(wording.metric_name(results, env))
-    _titles(ax, env.name, env.window)
+    ax.set_xlabel(tables.metric_name(results, panel))
+    _titles(ax, panel.name, panel.window)
 
 
 def iqm(ax: Axes, aggregate: Aggregate, pens: Pens, window: str) -> None:
@@ -134,7 +148,7 @@ def _bin_edges(samples: Sequence[Array]) -> Array:
         # Bins that hold unequal numbers of whole values would draw a comb.
         width = (high - low) // HISTOGRAM_BINS + 1
         return np.arange(low - 0.5, high + width, width)
-    margin = max(abs(low), abs(high)) * 1e-9
+    margin = max(abs(low), abs(high)) * (1e-9 if low < high else 0.1)
     return np.linspace(low - margin, high + margin, HISTOGRAM_BINS + 1)
 
 
@@ -157,10 +171,20 @@ def _few_ticks(ax: Axes) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
 
 
-def _interval(ax: Axes, row: float, estimate: Estimate, colour: str) -> None:
+def _standing(results: Results, group: GroupResult) -> list[str]:
+    return run_counts([group], results.measure)
+
+
+def _remark(ax: Axes, row: float, texts: Sequence[str]) -> None:
+    place = {"transform": ax.get_yaxis_transform(), "va": "center", "in_layout": False}
+    ax.text(0.01, row, "; ".join(texts), color=MUTED, fontsize=7, **place)
+
+
+def _interval(ax: Axes, row: float, estimate: Estimate, colour: str, hollow: bool = False) -> None:
     if estimate.low is not None:
         ax.plot(estimate[1:], [row, row], color=colour, linewidth=2.5, solid_capstyle="butt")
-    ax.plot(estimate.value, row, "D", color=colour, markersize=6.5, mec="white", mew=0.8)
+    face, edge = ("white", colour) if hollow else (colour, "white")
+    ax.plot(estimate.value, row, "D", color=colour, markersize=6.5, mfc=face, mec=edge, mew=0.8)
 
 
 def _line(ax: Axes, x: Array, y: Array, pen: Pen, marker: str = "") -> None:
@@ -169,9 +193,3 @@ def _line(ax: Axes, x: Array, y: Array, pen: Pen, marker: str = "") -> None:
 
 def _band(ax: Axes, x: Array, estimate: Estimate, pen: Pen) -> None:
     ax.fill_between(x, estimate.low, estimate.high, color=pen.colour, alpha=0.16, linewidth=0)
-
-
-def _hold_limits(ax: Axes) -> None:
-    """Keep to the range that runs reached, however wide a band is."""
-    ax.autoscale_view()
-    ax.set_ylim(ax.get_ylim())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rollbook.analysis import statistics
-from rollbook.analysis.results import Aggregate, EnvResult, Improvement
+from rollbook.analysis.results import Aggregate, Improvement, Panel, PanelResult
 from rollbook.episodes.table import Array
 from rollbook.errors import InputError
 from rollbook.runs.folder import PathLike
@@ -54,50 +54,81 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def aggregate(
-    envs: Sequence[EnvResult], labels: Sequence[str], given: Reference | None
+    panels: Sequence[PanelResult], labels: Sequence[str], given: Reference | None
 ) -> Aggregate | None:
     """Over the envs that every group has or, if those are too few, the groups that have all."""
-    scores = {
-        env.name: {group.label: np.array([r.score for r in group.runs]) for group in env.groups}
-        for env in envs
-    }
-    shared = {env: own for env, own in scores.items() if len(own) == len(labels)}
-    fewest = 2 if given is None or len(envs) > 1 else 1
-    if len(shared) >= fewest:
-        scores = shared
-    labels = [label for label in labels if all(label in own for own in scores.values())]
-    if len(scores) < fewest or not labels:
+    if not in_different_envs(panels):
         return None
-    if given is not None and (missing := [env for env in scores if env not in given]):
-        raise InputError(f"the reference has no scores for {', '.join(missing)}")
-
-    reference = {
-        env: _extremes([own[label] for label in labels]) if given is None else given[env]
-        for env, own in scores.items()
-    }
-    strata = {
-        label: [_normalised(own[label], *reference[env]) for env, own in scores.items()]
+    found = {panel.panel: {group.label: group for group in panel.ranked} for panel in panels}
+    shared = {panel: own for panel, own in found.items() if len(own) == len(labels)}
+    fewest = 2 if given is None or len(panels) > 1 else 1
+    if len(shared) >= fewest:
+        found = shared
+    groups = {
+        label: [own[label] for own in found.values()]
         for label in labels
+        if all(label in own for own in found.values())
     }
-    iqm = {label: statistics.interquartile_mean(own) for label, own in strata.items()}
+    if len(found) < fewest or not groups:
+        return None
+
+    scores = {
+        label: [np.array([run.score for run in group.runs]) for group in own]
+        for label, own in groups.items()
+    }
+    if given is None:
+        scales = [_extremes(in_panel) for in_panel in zip(*scores.values(), strict=True)]
+    else:
+        scales = _given_scales(list(found), given)
+    strata = {
+        label: [_normalised(each, *scale) for each, scale in zip(own, scales, strict=True)]
+        for label, own in scores.items()
+    }
+    runs = {
+        label: [tuple(result.run for result in group.runs) for group in own]
+        for label, own in groups.items()
+    }
+    iqm = {label: statistics.interquartile_mean(strata[label], runs[label]) for label in groups}
     low, high = _extremes([*itertools.chain(*strata.values()), np.array([0, 1])])
     thresholds = np.linspace(low - (high - low) / 100, high, THRESHOLDS)
-    ranked = sorted(labels, key=lambda label: -iqm[label].value)
+    ranked = sorted(groups, key=lambda label: -iqm[label].value)
     pairs = list(itertools.combinations(ranked, 2))
-    if len(labels) > MAX_GROUPS_FOR_ALL_PAIRS:
-        pairs = pairs[: len(labels) - 1]  # The best against each of the others.
+    if len(groups) > MAX_GROUPS_FOR_ALL_PAIRS:
+        pairs = pairs[: len(groups) - 1]  # The best against each of the others.
     return Aggregate(
-        reference,
+        {panel.name: scale for panel, scale in zip(found, scales, strict=True)},
         given is not None,
-        {label: sum(map(len, own)) for label, own in strata.items()},
+        groups,
         iqm,
         thresholds,
-        {label: statistics.performance_profile(own, thresholds) for label, own in strata.items()},
+        {
+            label: statistics.performance_profile(strata[label], thresholds, runs[label])
+            for label in groups
+        },
         [
-            Improvement(a, b, statistics.probability_of_improvement(strata[a], strata[b]))
+            Improvement(
+                a, b, statistics.probability_of_improvement(strata[a], strata[b], runs[a], runs[b])
+            )
             for a, b in pairs
         ],
     )
+
+
+def in_different_envs(panels: Sequence[PanelResult]) -> bool:
+    """Two modes or policies in one env are not two tasks to sum over."""
+    return len({result.panel.env for result in panels}) == len(panels)
+
+
+def _given_scales(panels: Sequence[Panel], given: Reference) -> list[tuple[float, float]]:
+    keys = {panel: next((key for key in _names(panel) if key in given), None) for panel in panels}
+    if missing := [panel.eval_name or panel.env for panel, key in keys.items() if key is None]:
+        raise InputError(f"the reference has no scores for {', '.join(missing)}")
+    return [given[key] for key in keys.values() if key is not None]
+
+
+def _names(panel: Panel) -> tuple[str | None, ...]:
+    """From the most exact to the least."""
+    return panel.name, panel.eval_name, panel.env, *panel.aliases
 
 
 def _extremes(scores: Sequence[Array]) -> tuple[float, float]:

@@ -48,11 +48,7 @@ def test_each_env_is_recorded_by_name_and_only_the_runs_own_picks_best():
     rows = result.run.table("evaluations").to_pandas()
     assert rows.groupby("eval_name").episode_return.mean().to_dict() == means(result.evaluations)
     assert (rows.groupby("eval_name").eval_env.nunique() == 1).all()
-    assert (rows.eval_env.nunique(), rows.eval_policy.nunique(), rows.eval_seed.nunique()) == (
-        3,
-        2,
-        2,
-    )
+    assert rows[["eval_env", "eval_policy", "eval_seed"]].nunique().tolist() == [3, 2, 2]
 
 
 @needs("jax")

@@ -94,7 +94,7 @@ def test_a_sweep_passes_no_old_score_off_as_new():
     outcome = sweep()
     assert (outcome.status, outcome.evaluation) == ("failed", None)
     assert outcome.error.startswith("algo.py_mine-CartPole-v1")
-    assert "other code in mine. Another --out starts anew" in outcome.error
+    assert "other code in mine. Train in a new folder with --out" in outcome.error
 
 
 def test_a_run_keeps_its_settings_when_a_preset_changes_or_a_setting_is_added(monkeypatch):

@@ -7,9 +7,10 @@ import time
 
 from rollbook.training import watchdog
 
-# The interpreter calls no handler and gives up no lock until `sum` returns.
+# A C call that never returns, holds the GIL, and is not interrupted by a signal.
+DEADLOCK = "list(map(ctypes.PyDLL(None).pthread_mutex_lock, [ctypes.create_string_buffer(99)] * 2))"
 PROGRAM = """
-import os, signal, sys, time
+import ctypes, os, signal, time
 from rollbook.training.stopping import StopRequest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 request = StopRequest()
@@ -28,7 +29,7 @@ def started(code):
 
 def test_the_first_is_announced_its_echo_is_let_pass_and_a_second_is_obeyed():
     stuck, hanging, going = (
-        started(code) for code in ("sum(range(10**13))", "time.sleep(600)", "input()")
+        started(code) for code in (DEADLOCK, "time.sleep(600)", "input()")
     )
     with stuck, hanging, going:
         try:

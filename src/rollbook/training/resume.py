@@ -53,10 +53,10 @@ class AnotherRunError(InputError):
     def __init__(self, finding: str, edited: bool = False):
         """It is `edited` if only its envs or its code differ."""
         self.finding, self.edited = finding, edited
-        advice = "`rollbook resume` goes on with its own settings"
+        advice = "use `rollbook resume` to go on with its own settings"
         if edited:
-            advice = "--allow-changes (allow_changes=True) goes on with it anyway, and records that"
-        super().__init__(f"{finding}. Another --out starts anew, and {advice}")
+            advice = "give --allow-changes (allow_changes=True) to go on with what has changed"
+        super().__init__(f"{finding}. Train in a new folder with --out, or {advice}")
 
     def __reduce__(self) -> tuple[type, tuple[str, bool]]:
         return type(self), (self.finding, self.edited)

@@ -62,28 +62,14 @@ def test_without_an_evaluation_env_of_its_own_the_first_decides():
 def test_flags_are_stored_resumed_and_reported(command):
     Path("env.py").write_text(ENVS)
     held_out = "windy=env.py:Windy", "rich=env.py:Pays(pay=10)", 'short={"max_episode_steps": 2}'
-    train = (
-        "train",
-        "ppo",
-        "env.py:Pays",
-        *FLAGS,
-        "--env-kwargs",
-        "pay=2",
-        "steps=5",
-        "--out",
-        "run",
-    )
+    train = *"train ppo env.py:Pays --env-kwargs pay=2 steps=5 --out run".split(), *FLAGS
     assert "evaluation in windy" in command(*train, "--eval-envs", *held_out)[1]
     for more in (("--steps", 96), ()):
         report = json.loads(command("resume", "run", *more, "--json")[1])
         scores = {name: each["mean"] for name, each in report["evaluations"].items()}
         assert list(scores.values()) == [10, -5, 50, 4]
         assert (list(scores)[1:], report["evaluation"]["mean"]) == (["windy", "rich", "short"], 10)
-    assert np.unique(rb.read("run").evaluations.where(eval_name="rich").steps).tolist() == [
-        32,
-        64,
-        96,
-    ]
+    assert set(rb.read("run").evaluations.where(eval_name="rich").steps) == {32, 64, 96}
     again = *train, "--steps", 96, "--resume", "auto", "--eval-envs"
     assert "evaluations in windy, rich and short, not in windy" in command(*again, held_out[0])[2]
     assert "the evaluation rich" in command(*again, *held_out, "rich=env.py:Pays(pay=9)")[2]

@@ -98,16 +98,18 @@ def test_a_sweep_passes_no_old_score_off_as_new():
 
 
 def test_a_run_keeps_its_settings_when_a_preset_changes_or_a_setting_is_added(monkeypatch):
-    first = rb.train("ppo", "CartPole-v1", out="run", **SMALL).run.config
+    small = {name: value for name, value in SMALL.items() if name != "num_envs"}
+    first = rb.train("ppo", "CartPole-v1", out="run", **small).run.config
     manifest = json.loads(Path("run/run.json").read_text())
     for config in (manifest["config"], manifest["attempts"][0]["config"]):
         del config["shuffle"]
     Path("run/run.json").write_text(json.dumps(manifest))
     changed = {"gamma": 0.5, "shuffle": False, "env_kwargs": {"sutton_barto_reward": True}}
+    changed |= {"num_envs": 5}
     monkeypatch.setattr(configure, "presets", lambda *_: [changed])
-    assert rb.train("ppo", "CartPole-v1", out="run", **SMALL).resumed_at == 32
+    assert rb.train("ppo", "CartPole-v1", out="run", **small).resumed_at == 32
     for config in (
-        rb.train("ppo", "CartPole-v1", out="run", **SMALL | {"steps": 64}).run.config,
+        rb.train("ppo", "CartPole-v1", out="run", **small | {"steps": 64}).run.config,
         rb.resume("run", steps=96).run.config,
     ):
         assert {key: config[key] for key in changed} == {key: first[key] for key in changed}

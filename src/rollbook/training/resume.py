@@ -35,7 +35,7 @@ from rollbook.training.setup import Beginning, Parts
 Config = Mapping[str, Any]
 Outcome = TypeVar("Outcome")
 GIVEN = "given"  # The config's list of the settings that the user chose when the run began.
-# Runs that differ only in these have one identity, and are pooled, but they are not one run.
+# An identity leaves these out, or holds only their short names, so that like runs are pooled.
 PER_RUN = (
     *("seed", "columns", "init_from", "teacher", "target_return"),
     *("eval_every", "eval_episodes", "eval_deterministic"),
@@ -120,13 +120,14 @@ class Stored:
     def unchosen_settings(self, *, trust_code: bool) -> dict[str, Any]:
         """What defaults and presets gave the run. It keeps these, whatever they are today."""
         chosen = self._chosen()
-        skipped = {*chosen, *PER_ATTEMPT, *PER_RUN[:4], "out", "resume", "num_envs", "eval_envs"}
-        skipped -= {"steps"} - chosen
+        skipped = chosen | ({*PER_ATTEMPT, "out", "resume", "eval_envs"} - {"steps"})
         config = {key: self.config[key] for key in self.config.keys() & FIELDS.keys() - skipped}
         literals = self.config["env_literals"] if config.pop("env_kwargs", None) else {}
         if "env_kwargs" not in skipped:
             own = (key for key in literals if f"env_kwargs.{key}" not in chosen)
             config["env_literals"] = {key: literals[key] for key in own}
+        if "num_envs" in config:  # The run's number is then a wish, which a vector env overrides.
+            config["num_envs"] = None
         trust.check(self.folder.path, config, trust_code=trust_code, writes=True)
         return self.with_added(stored_settings(config))
 
@@ -143,7 +144,7 @@ class Stored:
 
     def warn_of_kept_settings(self, own: Config, given: Config, today: Settings) -> None:
         """Where a run has no list of its choices, the user may have meant today's default."""
-        names = own.keys() - {*given, "learning_starts"}  # A short run brings that forward.
+        names = own.keys() - {*given, "learning_starts", "num_envs"}  # Those adapt to each run.
         kept = [f"{name}={own[name]!r}" for name in sorted(names) if own[name] != vars(today)[name]]
         if kept and GIVEN not in self.config:
             message = f"{self.folder.path} keeps its own {listed(kept)}, in place of the defaults"
@@ -163,7 +164,8 @@ class Stored:
         """Returns the changes to its envs and code, which it may have only if the user `allow`s."""
         path, asked = self.folder.path, masked(stored_value(dict(config)))
         moved = config_as_moved(self.config, path, loading=False)
-        theirs, ours = self._identity().without(*PER_ATTEMPT), identity.without(*PER_ATTEMPT)
+        # Env arguments are in the env's digest. 0.3.0 has none, and stored objects' addresses.
+        theirs, ours = (i.without(*PER_ATTEMPT, "env_kwargs") for i in (self._identity(), identity))
         settings = dataclasses.replace(theirs, code={}).differences(ours, envs=False) or [
             f"{name}={as_text(self.config[name])}, not {as_text(asked.get(name))}"
             for name in PER_RUN
@@ -172,7 +174,7 @@ class Stored:
         if settings:
             raise AnotherRunError(f"{path} holds another run: it has {'; '.join(settings[:4])}")
         changes = theirs.differences(ours) + list(self._other_eval_envs(asked, eval_envs))
-        if not theirs.envs and self.checkpoint:
+        if not theirs.envs:
             changes += self._seen_without_digests(moved, asked, envs)
         if not self.checkpoint and _names_the_same(moved, asked):
             return []  # It starts again, so no row of the older code will stand.
@@ -205,8 +207,13 @@ class Stored:
                 yield f"another env for {f'the evaluation {name}' if name else 'eval_env'}"
 
     def _seen_without_digests(self, config: Config, asked: Config, envs: Envs) -> list[str]:
-        """What can be told of a run of 0.3.0: by the files that it names, and by its spaces."""
-        found = []
+        """What can be told of a run of 0.3.0: by its env's arguments, its files and its spaces."""
+        before, now = config["env_literals"], asked["env_literals"]
+        found = [
+            f"the env argument {key}={before.get(key)}, not {now.get(key)}"
+            for key in {**before, **now}
+            if before.get(key) != now.get(key)
+        ]
         for name in NAMING_CODE:
             for pair in zip(_files(config.get(name)), _files(asked.get(name)), strict=False):
                 if all(file.is_file() for file in pair) and not filecmp.cmp(*pair, shallow=False):

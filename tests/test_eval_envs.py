@@ -4,7 +4,6 @@ import json
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 from toys import Scripted, needs, vector
 
@@ -62,7 +61,8 @@ def test_without_an_evaluation_env_of_its_own_the_first_decides():
 def test_flags_are_stored_resumed_and_reported(command):
     Path("env.py").write_text(ENVS)
     held_out = "windy=env.py:Windy", "rich=env.py:Pays(pay=10)", 'short={"max_episode_steps": 2}'
-    train = *"train ppo env.py:Pays --env-kwargs pay=2 steps=5 --out run".split(), *FLAGS
+    own = "env.py:Pays", "--env-kwargs", "pay=2", "steps=5"
+    train = "train", "ppo", *own, "--out", "run", *FLAGS
     assert "evaluation in windy" in command(*train, "--eval-envs", *held_out)[1]
     for more in (("--steps", 96), ()):
         report = json.loads(command("resume", "run", *more, "--json")[1])

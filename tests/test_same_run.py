@@ -130,7 +130,10 @@ def test_a_secret_is_given_again_and_names_nothing(command, tmp_path):
     write("env.py", ENV)
     secret = {"api_key": "hunter2hunter2"}
     rb.train("ppo", "env.py:Pays", env_kwargs=secret, out="run", **SMALL)
-    assert "give it again, with --env-kwargs api_key=..." in command("resume", "run")[2]
+    assert (
+        "api_key holds a secret, so it is not stored; give it again with --env-kwargs"
+        in command("resume", "run")[2]
+    )
     assert command("resume", "run", "--steps=64", "--env-kwargs", "api_key=hunter2hunter2")[0] == 0
     env = f"env.py:Pays(api_key='hunter2hunter2', data='{tmp_path}/maps')"
     assert rb.train("ppo", env, **SMALL).path.name == "ppo-env-py-Pays-api_key-data-maps-seed0"

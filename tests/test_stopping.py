@@ -28,9 +28,7 @@ def started(code):
 
 
 def test_the_first_is_announced_its_echo_is_let_pass_and_a_second_is_obeyed():
-    stuck, hanging, going = (
-        started(code) for code in (DEADLOCK, "time.sleep(600)", "input()")
-    )
+    stuck, hanging, going = (started(code) for code in (DEADLOCK, "time.sleep(600)", "input()"))
     with stuck, hanging, going:
         try:
             for process in (stuck, hanging, going):

@@ -101,8 +101,7 @@ def stored_settings(config: Config) -> dict[str, Any]:
         "columns": lambda columns: {name: by_name(spec) for name, spec in columns.items()},
         "sinks": lambda sinks: [name for name in sinks if name.islower()],  # Not objects' classes.
         "eval_envs": lambda tables: {
-            name: _options_of(table, _again("eval_envs", f"{name}=...", f"{{{name!r}: ...}}"))
-            for name, table in tables.items()
+            name: _options_of(table, _again("eval_envs")) for name, table in tables.items()
         },
     }
     names = config.keys() & FIELDS.keys() - {*PERMISSIONS, *ENV_SETTINGS}
@@ -116,7 +115,7 @@ def _options_of(stored: Config, advice: str | None = None) -> dict[str, Any]:
     if "env" in stored:
         options["env"] = by_name(stored["env"], advice or AS_BEFORE)
     if "wrappers" in stored:
-        again = advice or _again("wrappers", "...", "[...]")
+        again = advice or _again("wrappers")
         options["wrappers"] = [by_name(wrapper, again) for wrapper in stored["wrappers"]]
     if "env_literals" in stored:
         options["env_kwargs"] = {
@@ -126,7 +125,7 @@ def _options_of(stored: Config, advice: str | None = None) -> dict[str, Any]:
 
 
 def _argument(key: str, text: str, advice: str | None) -> object:
-    advice = advice or _again("env_kwargs", f"{key}=...", f"{{{key!r}: ...}}")
+    advice = advice or _again("env_kwargs")
     if is_masked({key: text}):
         raise InputError(f"the env argument {key} holds a secret, so it is not stored; {advice}")
     try:
@@ -137,9 +136,8 @@ def _argument(key: str, text: str, advice: str | None) -> object:
         raise InputError(f"the run's env argument {key} is damaged; {advice}") from None
 
 
-def _again(setting: str, in_shell: str, in_python: str) -> str:
-    flag = setting.replace("_", "-")
-    return f"give it again, with --{flag} {in_shell} (in Python, {setting}={in_python})"
+def _again(setting: str) -> str:
+    return f"give it again with --{setting.replace('_', '-')}, or in Python with {setting}"
 
 
 def by_name(text: Any, advice: str = AS_BEFORE) -> Any:

@@ -24,7 +24,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._first_time = 0.0
+        self._first_time, self._pid = 0.0, os.getpid()
         self._watchdog: _Watchdog | None = None
 
     @contextmanager
@@ -48,6 +48,9 @@ class StopRequest:
             sys.exit(128 + self.signal)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # A process that an env has forked has nothing to finish.
+            signal.signal(number, DEFAULTS[number])
+            signal.raise_signal(number)
         before, self.signal, now = self.signal, number, time.monotonic()
         if self._watchdog and self._watchdog.process.poll() is None:
             # A handler may run long after its signal, so only the watchdog knows when that came.

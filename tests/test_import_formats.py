@@ -153,7 +153,6 @@ def test_atari_monitors_count_frames_unless_the_log_or_the_user_gives_env_steps(
     assert imported("logs", "unnamed")[1].episodes.steps[-1] == 10_000
 
 
-@needs("yaml")
 def test_the_zoos_settings_are_read_as_data():
     def ordered(**items):
         pairs = "".join(f"  - - {key}\n    - {value}\n" for key, value in items.items())

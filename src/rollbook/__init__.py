@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollbook.analysis.comparison import compare as compare
+    from rollbook.analysis.compare import compare as compare
     from rollbook.doctor.diagnose import diagnose as diagnose
     from rollbook.envs.raw import raw_step as raw_step
     from rollbook.episodes.books import Books as Books
@@ -53,7 +53,7 @@ _MODULES = {
     "Summary": "episodes.summary",
     "Tracker": "episodes.tracker",
     "collect": "rollouts.collect",
-    "compare": "analysis.comparison",
+    "compare": "analysis.compare",
     "diagnose": "doctor.diagnose",
     "evaluate": "rollouts.evaluate",
     "import_run": "importers.importer",

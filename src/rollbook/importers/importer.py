@@ -185,7 +185,7 @@ def _read(source: Source, options: Options, read: CsvReader) -> Log:
     log = _read_training(source, options, read, evaluations)
     log.notes += notes
     if log.format != "monitor" and (source.evaluations or source.path.name == "progress.csv"):
-        log.config = log.config | sb3.read_zoo_config(source.folder, log.notes)
+        log.config = log.config | sb3.read_zoo_config(source.folder)
     if evaluations:
         sb3.add_evaluations(log, evaluations)
     if source.unread:

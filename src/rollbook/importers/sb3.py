@@ -4,7 +4,6 @@ OpenAI Baselines writes the same monitor files.
 """
 
 import csv
-import importlib
 import json
 import re
 import zipfile
@@ -14,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from rollbook.episodes.table import Array, Rows, join_rows, take_rows
 from rollbook.errors import InputError
@@ -77,7 +77,7 @@ def read_monitors(
 
     # Atari's wrappers go round the monitor, so it counts the steps that they skip too.
     env = str(log.config.get("env"))
-    log.config = read_zoo_config(training[0].parent, log.notes) | log.config
+    log.config = read_zoo_config(training[0].parent) | log.config
     is_atari = re.search(r"NoFrameskip-v\d|Deterministic-v[04]|(^|:)ALE/", env)
     if len(parts) > 1:
         _join_envs(log, parts, quiet=bool(is_atari))
@@ -306,16 +306,12 @@ def add_evaluations(log: Log, evaluations: Rows) -> None:
     log.evaluations, log.read_from["evaluations"] = evaluations, EVALUATIONS
 
 
-def read_zoo_config(folder: Path, notes: list[str]) -> Config:
+def read_zoo_config(folder: Path) -> Config:
     """The Zoo saves `args.yml` and `config.yml` in a folder that is named after the env."""
     found = sorted(folder.glob("*/args.yml"))
     if len(found) != 1:
         return {}
-    try:
-        arguments = _read_yaml(found[0])
-    except ModuleNotFoundError:
-        notes.append(f"did not read the settings in {found[0].name}; run: pip install pyyaml")
-        return {}
+    arguments = _read_yaml(found[0])
     if not {"algo", "env"} <= arguments.keys():
         return {}
     settings = found[0].with_name("config.yml")
@@ -328,9 +324,8 @@ def read_zoo_config(folder: Path, notes: list[str]) -> Config:
 
 def _read_yaml(path: Path) -> Config:
     """The Zoo's files name Python's classes, which are read as plain data and never imported."""
-    yaml = importlib.import_module("yaml")
 
-    def as_data(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> object:  # type: ignore[name-defined]
+    def as_data(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> object:
         if isinstance(node, yaml.MappingNode):
             return loader.construct_mapping(node, deep=True)
         if isinstance(node, yaml.ScalarNode):
@@ -338,13 +333,15 @@ def _read_yaml(path: Path) -> Config:
         items = loader.construct_sequence(node, deep=True)
         return dict(*items) if tag.endswith("collections.OrderedDict") else items
 
-    loader = type("Loader", (yaml.SafeLoader,), {})
-    loader.add_multi_constructor("tag:yaml.org,2002:python/", as_data)  # type: ignore[attr-defined]
+    class Loader(yaml.SafeLoader):
+        """Its own class, so that `safe_load` stays as it is for the rest of the program."""
+
+    Loader.add_multi_constructor("tag:yaml.org,2002:python/", as_data)
     text = read_config_text(path)
     try:
         if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > MAX_YAML_ALIASES:
             raise ValueError(f"it has over {MAX_YAML_ALIASES} aliases")
-        data = json.loads(json.dumps(yaml.load(text, loader), default=str))
+        data = json.loads(json.dumps(yaml.load(text, Loader), default=str))
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         problem = " ".join(str(error).split())
         raise InputError(f"cannot read {path} ({problem}); mend or move it") from None

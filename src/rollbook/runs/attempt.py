@@ -111,7 +111,8 @@ class RunAttempt:
             added = {key: value for key, value in added.items() if key not in own}
             config: Manifest = manifest["config"] | added
             if not self.rank:
-                if step and config != manifest["config"]:  # As in a second call of `learn`.
+                # As in a second call of `learn`.
+                if step and any(config[key] != old for key, old in manifest["config"].items()):
                     earlier = {"config": manifest["config"], "until": step}
                     manifest["attempts"][-1].setdefault("earlier_configs", []).append(earlier)
                 manifest["trainer_keys"] = [key for key in config if key not in own]
@@ -236,7 +237,7 @@ class RunAttempt:
             kept = [key for key in old.get("trainer_keys", ()) if key not in given]
             config, manifest["trainer_keys"] = given | {key: config[key] for key in kept}, kept
         _set_config(manifest, config)
-        return manifest | {"folded_attempt": None}
+        return manifest | {"compacted_attempt": None}
 
     def _copy_rows(self, old: Manifest, paths: dict[int, Path]) -> None:
         self.resumed = copy_rows(

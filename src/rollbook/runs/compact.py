@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from rollbook.errors import InputError
 from rollbook.masking import masked_text, secrets_in
-from rollbook.runs.folder import TABLES, RunFolder, replacing, tables_in
+from rollbook.runs.folder import TABLES, RunFolder, replacing
 from rollbook.runs.journal import Chunk, read_chunks, read_commits
 from rollbook.runs.manifest import Manifest, is_compacted, writers
 from rollbook.runs.ranks import RANK_SCHEMA, Delivery, Interleaver, Merge, SharedClock, ticks_needed
@@ -66,7 +66,7 @@ def compact(folder: RunFolder, manifest: Manifest) -> None:
             for table, part in chunk.tables.items():
                 files[table].add(without_values(table, part, state.unseen_columns))
 
-    manifest = manifest | {"folded_attempt": attempt, "tables": TABLES, "state": state.to_json()}
+    manifest = manifest | {"compacted_attempt": attempt, "tables": TABLES, "state": state.to_json()}
     folder.write_manifest(manifest)
     folder.tidy(keep=folder.files_of(manifest))
 
@@ -122,9 +122,9 @@ def _from_parquet(folder: RunFolder, manifest: Manifest, rank: int) -> Iterator[
     final = states[rank]
 
     def parts(table: str) -> Iterator[pa.Table]:
-        if table not in tables_in(manifest):
+        if table not in manifest["tables"]:
             return
-        path = folder.parquet(table, manifest["folded_attempt"])
+        path = folder.parquet(table, manifest["compacted_attempt"])
         with pq.ParquetFile(path, pre_buffer=False) as file:
             for part in _batches(file):
                 yield SharedClock(states).to_rank(rank, table, part) if len(states) > 1 else part

@@ -101,7 +101,7 @@ class RunFolder:
     def files_of(self, manifest: Manifest) -> list[Path]:
         """The files that hold the run's rows."""
         if is_compacted(manifest):
-            return [self.parquet(table, manifest["folded_attempt"]) for table in TABLES]
+            return [self.parquet(table, manifest["compacted_attempt"]) for table in TABLES]
         return list(self.journals_of(manifest).values())
 
     def check_unused(self) -> None:
@@ -182,11 +182,6 @@ class RunFolder:
             f"{self.path} has format version {version}, and this Rollbook reads up to "
             f"{FORMAT_VERSION}; upgrade Rollbook"
         )
-
-
-def tables_in(manifest: Manifest) -> list[str]:
-    """Those that a closed run has files for."""
-    return list(manifest.get("tables", TABLES))
 
 
 def _path_of(descriptor: int) -> Path:

@@ -56,7 +56,7 @@ def new_manifest(run_id: str, config: object, code: Manifest | None = None) -> M
         "attempt": 0,
         # `positions` gets the position that each rank went on from.
         "attempts": [{**opening, "code": code, "positions": {}}],
-        "folded_attempt": None,
+        "compacted_attempt": None,
     }
 
 
@@ -84,16 +84,13 @@ def migrated(manifest: Manifest, *, mask: bool = True) -> Manifest:
             "format": FORMAT_VERSION,
             "axis": "episodes" if manifest.pop("counts_episodes", False) else ENV_STEPS,
             "stored_format": 1,
+            "compacted_attempt": manifest.pop("folded_attempt"),
             "tables": list(FORMAT_1_TABLES),
             "attempts": manifest.get("attempts") or [first | {"positions": {}}],
         }
         manifest["attempts"] = [{"config": {}, "code": None} | a for a in manifest["attempts"]]
         return masked(manifest) if mask else manifest
     return manifest
-
-
-def attempts(manifest: Manifest) -> list[Manifest]:
-    return list(manifest["attempts"])
 
 
 def writers(manifest: Manifest) -> dict[int, Manifest]:
@@ -108,7 +105,7 @@ def world_size_of(manifest: Manifest) -> int:
 
 def is_compacted(manifest: Manifest) -> bool:
     """Whether the rows lie in Parquet files, and not in journals."""
-    return manifest["folded_attempt"] is not None
+    return manifest["compacted_attempt"] is not None
 
 
 def is_writing(entry: Manifest, journal: Path) -> bool:

@@ -16,7 +16,7 @@ from rollbook.episodes.books import Books
 from rollbook.episodes.table import CORE_COLUMNS, Array, Context, Episodes, Rows, join_rows
 from rollbook.errors import InputError, unknown
 from rollbook.runs.compact import masked_texts
-from rollbook.runs.folder import TABLES, PathLike, RunFolder, tables_in
+from rollbook.runs.folder import TABLES, PathLike, RunFolder
 from rollbook.runs.identity import Identity, identity_of
 from rollbook.runs.journal import Chunk, gathered, read_commits
 from rollbook.runs.manifest import is_compacted, is_writing, world_size_of, writers
@@ -198,9 +198,9 @@ class RunData:
         without: Collection[str] = (),
         coded_text: bool = False,
     ) -> pa.Table:
-        if name not in tables_in(self.manifest):
+        if name not in self.manifest["tables"]:
             return SCHEMAS[name].empty_table()
-        path = self.folder.parquet(name, self.manifest["folded_attempt"])
+        path = self.folder.parquet(name, self.manifest["compacted_attempt"])
         try:
             with pq.ParquetFile(path) as plain:
                 stored = plain.schema_arrow

@@ -70,6 +70,7 @@ class CodeDigest(NamedTuple):
     digest: str
     files: list[str]
     changes: frozenset[str]  # The attributes and outer variables that the code writes to.
+    mentions: frozenset[str]  # The names in its functions, apart from its classes' methods.
 
 
 def stored_value(value: object) -> JSON:
@@ -102,7 +103,7 @@ def code_digest(code: object) -> CodeDigest | None:
     name = getattr(code, "__name__", None) or getattr(code, "name", None)
     name = name if isinstance(name, str) else type(code).__name__
     digest = _masked_digest(json.dumps([described, walk.parts], sort_keys=True))
-    return CodeDigest(name, digest, walk.files, frozenset(walk.changed))
+    return CodeDigest(name, digest, walk.files, frozenset(walk.changed), frozenset(walk.mentions))
 
 
 @functools.lru_cache(1024)
@@ -341,6 +342,7 @@ class _Walk(_Values):
         self.files: list[str] = []
         self.read: set[str] = set()
         self.changed: set[str] = set()
+        self.mentions: set[str] = set()
         self._state = state
         self._numbers: dict[object, int] = {}
 
@@ -397,6 +399,8 @@ class _Walk(_Values):
         code, scope = code_of(function), function.__globals__
         body, effects = _body(code), effects_of(code)
         self.files.append(code.co_filename)
+        is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
+        self.mentions |= set() if is_method else body.names
         self.changed |= effects.others | {f".{name}" for name in effects.own}
         held = {name: value for name, value in closure_of(function).items() if name in body.names}
         held |= {name: scope[name] for name in body.globals if name in scope}

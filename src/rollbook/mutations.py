@@ -153,6 +153,7 @@ class _Flow:
         self.sources: dict[str, set[str]] = defaultdict(set)  # Attributes are under ".name".
         self.values: dict[str, list[ast.AST | None]] = defaultdict(list)
         self.passed_up: set[str] = set()  # To a base class's constructor.
+        self.counters: Names = frozenset()  # What outlives the block, and is changed by it.
         self._scope, self._kind, self._this = scope, kind, this
 
     def follow(self, block: Sequence[ast.AST], context: frozenset[str] = frozenset()) -> None:
@@ -223,7 +224,7 @@ class _Flow:
                 mentions |= read
             elif isinstance(function := self._scope.get(key), FunctionType):
                 mentions |= _mentions_through_calls(function, set())
-        volatile = mentions & _VOLATILE_NAMES or any(map(is_seed, mentions))
+        volatile = mentions & (_VOLATILE_NAMES | self.counters) or any(map(is_seed, mentions))
         return frozenset(found | {VOLATILE} if volatile else found)
 
 
@@ -315,6 +316,7 @@ class Construction:
     kept: dict[str, str] = field(default_factory=dict)  # The parameter that it holds as it came.
     literals: dict[str, object] = field(default_factory=dict)
     sources: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    catch_alls: set[str] = field(default_factory=set)  # Parameters such as `**kwargs`.
     by_user: set[str] = field(default_factory=set)  # Those that the user's own code sets.
 
     def is_volatile(self, attribute: str) -> bool:
@@ -330,6 +332,7 @@ def construction_of(kind: type) -> Construction:
             None
         ]
         defaults = {each.name: each.default for each in names}
+        found.catch_alls |= {each.name for each in names if each.kind is each.VAR_KEYWORD}
         if (node := node_of(code)) is None or isinstance(node, ast.Lambda) or this is None:
             # With no source, as in a dataclass, an attribute is known by its parameter's name.
             found.kept |= {f"{prefix}{name}": name for name in defaults for prefix in ("", "_")}
@@ -337,7 +340,7 @@ def construction_of(kind: type) -> Construction:
             continue
         flow = _Flow(function.__globals__, kind, this.name)
         flow.sources.update({name: {VOLATILE if is_seed(name) else name} for name in defaults})
-        flow.sources.update({name: {VOLATILE} for name in effects_of(code).others - set(defaults)})
+        flow.counters = effects_of(code).others
         flow.sources.update({f".{name}": set(each) for name, each in found.sources.items()})
         flow.follow(node.body)
         _note_attributes(found, flow, defaults, is_users_file(code.co_filename))

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.digests import JSON, compared_value, is_users_class, json_digest
-from rollbook.mutations import Effects, Names, construction_of, is_seed, reached_effects
+from rollbook.masking import MASK
+from rollbook.mutations import Effects, Names, construction_of, is_seed, methods_of, reached_effects
 
 MAX_SHOWN = 200  # A value with more characters is kept as a digest.
 # What Gymnasium and the vector libraries call how an env is batched, drawn, placed or seeded.
@@ -51,7 +52,8 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
     kind, own = layer.__class__, getattr(layer, "__dict__", {})
     made, effects = construction_of(kind), effects_of_stepping(layer, above.mentions)
     # The user's classes are always read the same way, so that a record makes no difference.
-    trusted = None if is_users_class(kind) else _recorded(layer, declared)
+    declared = _recorded(layer, declared)
+    trusted = None if is_users_class(kind) else declared
     state = effects.own | above.others
     names = [name for name in own if name not in state and not _is_plumbing(name)]
     kept = {made.kept[name]: own[name] for name in names if name in made.kept}
@@ -68,21 +70,33 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
             derived |= _physics(value, above.others | effects.others)
         elif sources and sources & lost and trusted is None:
             if _is_data(value):
-                derived[name] = _brief(value)
+                derived[name] = _brief(value, name)
                 unknown -= sources
         elif not _is_constant(value) or sets_anything:
             continue
         elif name in made.literals or (sources is None and name in effects.mentions):
             usual = made.literals.get(name, getattr(kind, name, inspect.Parameter.empty))
             if _is_constant(usual) or is_users_class(kind):
-                given |= {} if _same(value, usual) else {name: _brief(value)}
+                given |= {} if _same(value, usual) else {name: _brief(value, name)}
         elif name in made.by_user and not sources:  # It was read from a file or a variable.
-            derived[name] = _brief(value)
-    given |= _unusual(kind, {k: v for k, v in (declared or {}).items() if k in unknown})
+            derived[name] = _brief(value, name)
+    takes_any = unknown & made.catch_alls
+    unseen = {
+        k: v for k, v in (declared or {}).items() if k in unknown or (takes_any and k not in kept)
+    }
+    given |= _unusual(kind, unseen)
     if declared is not None:
         unknown.clear()
     inherited = made.defaults.keys() - _parameters(kind).keys() - set(declared or ())
     return Arguments(dict(sorted(given.items())), derived, frozenset(unknown), frozenset(inherited))
+
+
+def is_reached_into(env: object, mentions: Names) -> bool:
+    """Whether code with these names may have changed what the env's arguments do not show."""
+    own = getattr(env, "__dict__", {})
+    parts = {name for name in mentions & own.keys() if not _is_constant(own[name])}
+    setters = (mentions & methods_of(env.__class__).keys()) - _CALLS
+    return any(not (_is_plumbing(name) or name.endswith("_space")) for name in parts | setters)
 
 
 def _recorded(layer: object, declared: Mapping[str, object] | None) -> dict[str, object] | None:
@@ -110,12 +124,13 @@ def _unusual(kind: type, values: Mapping[str, object]) -> dict[str, JSON]:
 
 
 def changed_from(usual: Mapping[str, object], values: Mapping[str, object]) -> dict[str, JSON]:
-    return {
+    found = {
         name: _brief(value, name)
         for name, value in values.items()
         if not _is_plumbing(name) and _is_data(value)
         if not _same(value, usual.get(name, inspect.Parameter.empty))
     }
+    return {name: value for name, value in found.items() if value != MASK}
 
 
 def _same(value: object, usual: object) -> bool:
@@ -142,7 +157,7 @@ def _is_data(value: object) -> bool:
     return not engine and not (hasattr(kind, "step") and hasattr(kind, "reset"))
 
 
-def _brief(value: object, name: str = "") -> JSON:
+def _brief(value: object, name: str) -> JSON:
     plain = _without_plumbing(compared_value({name: value})[name])  # Masking goes by the name.
     return plain if len(json.dumps(plain)) <= MAX_SHOWN else f"@{json_digest(plain)[:8]}"
 

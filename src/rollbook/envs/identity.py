@@ -9,11 +9,11 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -27,7 +27,8 @@ from rollbook.digests import (
     library_name,
     spelled,
 )
-from rollbook.envs.arguments import arguments_of, changed_from, effects_of_stepping
+from rollbook.envs.arguments import arguments_of, changed_from, effects_of_stepping, is_reached_into
+from rollbook.envs.protocol import Envs
 from rollbook.envs.subenvs import SubEnvs
 from rollbook.envs.wrappers import (
     action_repeat,
@@ -39,7 +40,7 @@ from rollbook.envs.wrappers import (
     walk,
 )
 from rollbook.masking import masked_text
-from rollbook.mutations import Effects
+from rollbook.mutations import Effects, functions_in
 from rollbook.sources import digest_of
 from rollbook.text import listed, printable
 
@@ -124,6 +125,7 @@ class Known:
     name: str | None = None
     keywords: Mapping[str, object] | None = None  # Of the constructor of the env at the bottom.
     maker: object = None  # The user's function that returned it.
+    wrappers: Sequence[object] = ()  # The functions that have wrapped it since.
     params: object = None  # gymnax's.
     limit: int | None = None
     repeat: int = 1
@@ -132,10 +134,10 @@ class Known:
 
 def identify(env: object, known: Known | None = None) -> EnvIdentity:
     """For any env that Rollbook tracks or plays, however it is wrapped. It never raises."""
-    if isinstance(found := getattr(env, "__dict__", {}).get("identity"), EnvIdentity):
+    if issubclass(type(env), Envs) and (found := cast(Envs, env).identity):
         return found
     known = known or Known()
-    if isinstance(env, tuple):  # As `gymnax.make` returns.
+    if type(env) is tuple:  # As `gymnax.make` returns.
         env, known = env[0], dataclasses.replace(known, params=env[1])
     return mixture(map(_finished, _describe(known, env)))
 
@@ -165,7 +167,7 @@ def _members(env: EnvIdentity) -> list[EnvIdentity]:
 def _finished(found: Description) -> EnvIdentity:
     shown = dict(found.pop("shown", {}))
     for key, usual in (("max_episode_steps", found.pop("usual_limit", None)), ("action_repeat", 1)):
-        shown |= {key: found[key]} if found.get(key, usual) != usual else {}
+        shown |= {key: found[key]} if found.get(key) not in (usual, None) else {}
     name = spelled(found.pop("name"), shown)
     for wrapper in found.get("task_wrappers", ()):
         text = wrapper.rpartition("@")[0] if wrapper[-9:-8] == "@" else wrapper
@@ -188,8 +190,7 @@ def _describe(known: Known, env: Any, above: Effects = _NO_EFFECTS) -> list[Desc
         with suppress(Exception):
             env = env.unwrapped
         name = known.name or env.__class__.__name__
-        code = code_digest(env.__class__)
-        return [{"name": name, "class": name, "code": code and code.digest}]
+        return [{"name": name, "class": compared_value(env.__class__)}]
 
 
 def _describe_stack(env: Any, known: Known, above: Effects) -> list[Description]:
@@ -289,10 +290,10 @@ def _describe_base(env: Any, known: Known, above: Effects) -> Description:
         found, given = found | {"id": spec.id}, taken | given
     else:
         found["class"] = f"{kind.__module__}.{kind.__qualname__}"
-    if known.maker and (maker := code_digest(known.maker)):
-        # What the env cannot show of how it was made, the function that made it can.
-        unseen = maker.changes - own.keys() - (code.changes if code else set())
-        found["made_by"] = maker.digest if arguments.unknown or unseen else None
+    # What the env cannot show of how it was made, the function that made it can.
+    maker = code_digest(known.maker) if known.maker else None
+    if maker and (arguments.unknown or is_reached_into(env, maker.mentions)):
+        found["made_by"] = maker.digest
     return _with_arguments(found, given, preprocesses=comes_from(env, "ale_py"))
 
 
@@ -310,7 +311,7 @@ def _describe_pool(pool: Any) -> Description:
     specs = sys.modules["envpool.registration"].registry.specs
     options = {name: usual | spec[2] for name, spec in specs.items() if spec[1] == kind.__name__}
     distances = {name: changed_from(each, config) for name, each in options.items()}
-    name = min(distances, key=lambda each: len(distances[each]), default=kind.__name__)
+    name = min(reversed(distances), key=lambda each: len(distances[each]), default=kind.__name__)
     given, shown = changed_from(usual, config), distances.get(name, {})
     given.pop("max_episode_steps", None)
     found = {
@@ -358,7 +359,10 @@ def _library_limit(env: Any) -> int | None:
 def _class_name(kind: type) -> str:
     if not is_users_class(kind):
         return library_name(kind)
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    # A Ray worker has the class without its module.
+    methods = (each for member in vars(kind).values() for each in functions_in(member))
+    files = (each.__globals__.get("__file__") for each in methods)
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or next(files, None)
     in_script = kind.__module__ in ("__main__", "__mp_main__")
     return f"{Path(file).name}:{kind.__name__}" if file and not in_script else kind.__name__
 
@@ -380,7 +384,7 @@ def _add_wrappers(
             limits.append(part.max_steps if is_instance(part, "torchrl", "StepCounter") else None)
             if not _is_ignored(part):
                 key = "wrappers" if scored or _keeps_the_score(part) else "task_wrappers"
-                found[key] = [*found.get(key, ()), _describe_wrapper(part, above)]
+                found[key] = [*found.get(key, ()), _describe_wrapper(part, above, known)]
                 found["spaces"] = _spaces(part, bounds=False) or found.get("spaces")
         is_tap = wrapper.__class__.__name__ == "_Tap" and comes_from(wrapper, "rollbook")
         scored = scored or is_tap or is_recorder(wrapper) or wrapper is known.scored
@@ -420,24 +424,26 @@ def _keeps_the_score(wrapper: object) -> bool:
     return is_neutral(wrapper) and author(wrapper, "step")[1] != "StickyAction"
 
 
-def _describe_wrapper(wrapper: object, above: Effects) -> str:
+def _describe_wrapper(wrapper: object, above: Effects, known: Known) -> str:
     kind = wrapper.__class__
     arguments, code = arguments_of(wrapper, above, None), code_digest(kind)
     given = {_RENAMED.get(key, key): value for key, value in arguments.given.items()}
     # A wrapper's space follows from its function, and only newer versions ask for it.
     given = {key: given[key] for key in sorted(given) if not key.endswith("_space")}
     text = spelled(_RENAMED.get(kind.__name__, kind.__name__), given)
-    if code is None and not arguments.derived:
+    if code is None and not (
+        arguments.derived or (arguments.unknown and (known.maker or known.wrappers))
+    ):
         return text
-    return f"{text}@{json_digest([code and code.digest, arguments.derived])[:8]}"
+    origin = compared_value([known.maker, *known.wrappers]) if arguments.unknown else None
+    return f"{text}@{json_digest([code and code.digest, arguments.derived, origin])[:8]}"
 
 
 def _spaces(env: Any, *, bounds: bool) -> list[JSON] | None:
     """Libraries change the bounds of their own envs' spaces between versions."""
     names = "observation_space", "action_space"
     with suppress(Exception):
-        batched = "num_envs" in vars(env) or isinstance(env, gymnasium.vector.VectorEnv)
-        single = batched and hasattr(env, "single_action_space")
+        single = "single_action_space" in vars(env) or hasattr(env.__class__, "single_action_space")
         spaces = [getattr(env, f"single_{name}" if single else name) for name in names]
         return None if any(map(callable, spaces)) else [_space(each, bounds) for each in spaces]
     return None

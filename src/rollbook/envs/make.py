@@ -55,7 +55,7 @@ def open_envs(
     if is_name(config.env):
         if family := family_envs(config, count):
             envs = family.seeded_once() if for_training else family
-            envs.identity = _identity(family, Known(config.env))
+            envs.identity = _identity(family, dataclasses.replace(_known(config), name=config.env))
             return envs
         bases = (make_registered(config) for _ in range(_serial_count(count)))
         return serial_envs(bases, config, ours=True, owned=True)
@@ -66,12 +66,16 @@ def open_envs(
 
 
 def _known(config: EnvConfig) -> Known:
-    maker = resolve(config.env) if isinstance(config.env, str) else config.env
+    maker, *wrappers = (
+        resolve(each) if isinstance(each, str) and is_reference(each) else each
+        for each in (config.env, *config.wrappers)
+    )
     if is_ready(maker) or not callable(maker):
-        return Known()
+        return Known(wrappers=wrappers)
     maker = functools.partial(maker, **config.env_kwargs)  # One inside it is merged with it.
-    is_class = isinstance(maker.func, type) and not maker.args
-    return Known(keywords=maker.keywords) if is_class else Known(maker=maker)
+    if isinstance(maker.func, type) and not maker.args:
+        return Known(keywords=maker.keywords, wrappers=wrappers)
+    return Known(maker=maker, wrappers=wrappers)
 
 
 def _identity(envs: Any, known: Known) -> EnvIdentity:
@@ -159,7 +163,7 @@ def serial_envs(made: Iterable[Any], config: EnvConfig, *, ours: bool, owned: bo
     repeat = config.repeat(own_repeat)
     added_repeat = 1 if own_repeat else repeat
     label: Reward = "raw" if ours else "seen"
-    known = dataclasses.replace(Known() if ours else _known(config), repeat=added_repeat)
+    known = dataclasses.replace(_known(config), repeat=added_repeat)
     identity = mixture(
         identify(env, dataclasses.replace(known, scored=base))
         for env, base in zip(envs, bases, strict=True)

@@ -94,8 +94,10 @@ class Identity:
         both_know = bool(self.envs and other.envs)
         if envs and both_know:
             found += _env_differences(self.envs, other.envs)
+        same_envs = both_know and not found
         for key, ours, theirs in self._unequal_settings(other):
-            if not describes_env(key) or (envs and not both_know):
+            counts = not both_know or (same_envs and _contradict(key, ours, theirs))
+            if not describes_env(key) or (envs and counts):
                 found.append(f"{key}={ours}, not {theirs}")
         if edited := self._unequal_code(other):
             found.append(f"other code in {listed(edited)}")
@@ -120,6 +122,15 @@ class Identity:
     def _unequal_code(self, other: "Identity") -> list[str]:
         theirs = other.code or {}
         return [name for name, ours in (self.code or {}).items() if theirs.get(name, ours) != ours]
+
+
+def _contradict(key: str, ours: str, theirs: str) -> bool:
+    """Whether two settings say that the envs differ, though the envs do not show it.
+
+    Otherwise they are two ways to name one env, such as an id and a lambda.
+    """
+    names_code = key in ("env", "wrappers") and any(sign in ours + theirs for sign in "<:")
+    return not (names_code or "none" in (ours, theirs) or key.endswith(".render_mode"))
 
 
 def _env_differences(ours: Sequence[EnvIdentity], theirs: Sequence[EnvIdentity]) -> list[str]:
@@ -210,7 +221,8 @@ def _as_continued(now: Identity, before: Identity, *, has_config: bool) -> Ident
 def _changes(before: Identity, after: Identity) -> Iterator[str]:
     for key, old, new in before._unequal_settings(after):
         # Envs that name themselves show their own changes, and a longer run is the same run.
-        if not _is_budget(key) and not (before.envs and describes_env(key) and "<" in old + new):
+        renamed = before.envs and key in ("env", "wrappers") and not _contradict(key, old, new)
+        if not _is_budget(key) and not renamed:
             yield f"{key} from {old} to {new}"
     if edited := [name for name in before._unequal_code(after) if name != BUDGET_LITERALS]:
         yield f"the code of {listed(edited)}"
@@ -258,7 +270,7 @@ def _is_own_place(key: str, value: str, path: str | None) -> bool:
     """Whether the setting is the run's own path, or a folder around it or a file in it."""
     value, named_so = value.replace("\\", "/"), bool(_PLACE.fullmatch(key))
     if path is None:  # An older run does not know its path.
-        return named_so and "/" in value
+        return key in ("out", "output") and "/" in value
     given, own = PurePosixPath(value), PurePosixPath(path.replace("\\", "/"))
     if "/" in value:
         return bool(given.name) and (own.is_relative_to(given) or given.is_relative_to(own))

@@ -52,7 +52,15 @@ _OPEN_A_RUN = {"Run", "RollbookCallback"}
 _RUN_OPTIONS = {"path", "run", "resume", "tensorboard", "sinks", "progress"}
 _WRITE_FILES = {"save", "savefig", "savez", "to_csv", "makedirs", "SummaryWriter"}
 _LOGGING_OPTIONS = {"verbose", "progress_bar", "tensorboard_log", "tb_log_name", "save_path"}
-_LOOK_UP_NAMES = {"globals", "locals", "eval", "exec", "getmembers", "__subclasses__"}
+_LOOK_UP_NAMES = {
+    "globals",
+    "locals",
+    "eval",
+    "exec",
+    "getmembers",
+    "__subclasses__",
+    "import_module",
+}
 _ANY_NAME = "*"
 
 
@@ -74,6 +82,12 @@ _files: dict[tuple[str, bool], tuple[object, _File]] = {}
 
 def script_digests() -> tuple[dict[str, str], list[str]]:
     """The digests by name, and the files that they are of."""
+    with suppress(OSError, RecursionError):  # A run must not fail for code that cannot be read.
+        return _script_digests()
+    return {}, []
+
+
+def _script_digests() -> tuple[dict[str, str], list[str]]:
     frames = _users_frames()
     main = getattr(sys.modules.get("__main__"), "__dict__", {})
     top = next((f for f in frames if f.f_globals is main and f.f_code.co_name == "<module>"), None)
@@ -87,7 +101,7 @@ def script_digests() -> tuple[dict[str, str], list[str]]:
         return {}, []
     modules = _users_modules()
     reached = _reached(script, modules, top.f_code if top else None, as_script=True)
-    digests = _digests(reached, script, modules)
+    digests = _digests(reached, script)
     for file, module in modules.items():  # Those that a config file names, say.
         plain = type(getattr(module, "__loader__", None)) is SourceFileLoader
         if file not in reached and plain and not is_named_file(module):
@@ -125,9 +139,7 @@ def _short_name(file: str) -> str:
     return Path(file).relative_to(top).as_posix()
 
 
-def _digests(
-    reached: dict[str, list[_Statement]], script: str, modules: dict[str, ModuleType]
-) -> dict[str, str]:
+def _digests(reached: dict[str, list[_Statement]], script: str) -> dict[str, str]:
     digests = {
         SCRIPT if file == script else _short_name(file): json_digest([s.digest for s in statements])
         for file, statements in reached.items()
@@ -148,16 +160,20 @@ def _reached(
         if (file := waiting.pop(0)) not in files:
             files[file] = _read(file, modules.get(file), None, False)
             waiting += files[file].imports
-    names = set() if as_script and code else {n for s in files[start].statements for n in s.defines}
-    left = [statement for file in files.values() for statement in file.statements]
+    # If the file's own top level is not what runs, any of its definitions may be.
+    own = (name for each in files[start].statements for name in each.defines if name[0] != "*")
+    names = set() if code else set(own)
 
-    def counts(statement: _Statement) -> bool:
-        return _ANY_NAME in names or not statement.defines or bool(statement.defines & names)
+    def counts(file: str, statement: _Statement) -> bool:
+        module = _short_name(file).removesuffix(".py").removesuffix("/__init__").split("/")[-1]
+        whole = _ANY_NAME in names or (f"*{module}" in names and file != start)
+        return whole or not statement.defines or not names.isdisjoint(statement.defines)
 
-    while found := list(filter(counts, left)):
-        left = [statement for statement in left if not counts(statement)]
+    left = [(name, statement) for name, file in files.items() for statement in file.statements]
+    while found := [statement for file, statement in left if counts(file, statement)]:
+        left = [each for each in left if not counts(*each)]
         names.update(*(statement.mentions for statement in found))
-    return {name: list(filter(counts, file.statements)) for name, file in files.items()}
+    return {name: [s for s in file.statements if counts(name, s)] for name, file in files.items()}
 
 
 def _read(file: str, module: ModuleType | None, code: CodeType | None, as_script: bool) -> _File:
@@ -239,7 +255,7 @@ def _cell_digests(frame: FrameType) -> dict[str, str]:
             statements.append(_Statement("", frozenset(), frozenset(), [value], []))
     found = code_digest(used)
     earlier = found.digest if found else json_digest(compared_value(used))
-    return _digests({"": statements}, "", {}) | {"the notebook's earlier cells": earlier}
+    return _digests({"": statements}, "") | {"the notebook's earlier cells": earlier}
 
 
 def _statements(tree: ast.Module, as_script: bool) -> Iterator[_Statement]:
@@ -252,7 +268,12 @@ def _statements(tree: ast.Module, as_script: bool) -> Iterator[_Statement]:
             for alias in node.names:
                 bound = {(alias.asname or alias.name).partition(".")[0]} - {"*"}
                 text = f"{getattr(node, 'module', '')} {alias.name} {alias.asname}"
-                yield _Statement(digest_of(text), frozenset(bound), frozenset([alias.name]), [], [])
+                last = alias.name.rpartition(".")[2]
+                yield _Statement(digest_of(text), frozenset(bound), frozenset([last]), [], [])
+                if alias.asname:
+                    yield _Statement(
+                        "", frozenset([f"*{alias.asname}"]), frozenset([f"*{last}"]), [], []
+                    )
             continue
         env_ids, budgets = _take_literals(node)
         mentions = frozenset(_mentions(node))
@@ -271,15 +292,21 @@ def _defines(node: ast.stmt) -> frozenset[str]:
 
 
 def _mentions(tree: ast.AST) -> Iterator[str]:
-    for node in effective_nodes(tree):
+    """`*name` stands for all of a module that is used as a whole, as in `getattr(models, name)`."""
+    nodes = list(effective_nodes(tree))
+    dotted = {n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr != "__dict__"}
+    for node in nodes:
         if isinstance(node, ast.Name | ast.Attribute):
-            yield _ANY_NAME if last_name(node) in _LOOK_UP_NAMES else last_name(node)
+            name = last_name(node)
+            yield from (name, f"*{name}") if node not in dotted else (name,)
+            if name in _LOOK_UP_NAMES and (isinstance(node, ast.Name) or name != "eval"):
+                yield _ANY_NAME
         elif isinstance(node, ast.alias):
             yield node.name.rpartition(".")[2]
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             yield from re.findall(r"\w+", node.value[:200])  # As in "envs:Maze".
-        elif isinstance(node, ast.Call) and called_name(node) == "getattr":
-            yield _ANY_NAME * any(not isinstance(each, ast.Constant) for each in node.args[1:2])
+        elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == "sys.modules":
+            yield _ANY_NAME
 
 
 def _named_values(tree: ast.AST) -> Iterator[tuple[str, ast.AST]]:

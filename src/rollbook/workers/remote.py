@@ -15,7 +15,7 @@ from rollbook.envs.identity import mixture
 from rollbook.envs.protocol import first_seed
 from rollbook.episodes.table import Array
 from rollbook.errors import RollbookError
-from rollbook.rollouts.players import Player, SelfPlayingEnvs, Trace
+from rollbook.rollouts.players import Player, SelfPlayingEnvs, Trace, offered_states
 from rollbook.rollouts.policies import Actor
 from rollbook.trees import tree_map
 
@@ -82,7 +82,7 @@ class RemoteEnvs(SelfPlayingEnvs, Player):
     def restore(self, actor: Actor, saved: Any, seed: int) -> Array:
         self._seed, actor, slices = seed, _on_host(actor), (saved or {}).get("slices", ())
         if len(slices) != len(self._slices):
-            return super().restore(actor, None, seed)
+            slices = [{"states": offered_states(saved)[envs]} for envs in self._slices]
 
         def call(handle: Any, envs: slice, new: bool) -> list[Any]:
             own = slices[self._slices.index(envs)]

@@ -164,12 +164,12 @@ def test_a_mask_as_an_input_leaves_only_legal_actions():
     assert actions.tolist() == [-2, -1, 0, 1, 2]
 
 
-def test_a_policy_trained_with_masks_takes_one_unless_told_not_to(command, monkeypatch):
+def test_a_policy_trained_with_masks_takes_one_unless_told_not_to(command):
     saved_run(policy := policy_for(VECTOR, CHOICE))
     assert list(rb.export(policy, "policy.onnx").inputs) == ["obs"]
     policy.masked = True
     assert list(rb.export(policy, "policy.onnx").inputs) == ["obs", "action_mask"]
-    monkeypatch.setattr(checkpoints.Checkpoint, "trusted_policy", lambda _: policy)
+    saved_run(policy)
     assert "action_mask" in command("export", "run")[1]
     assert list(
         json.loads(command("export", "run", "--no-action-mask", "--json")[1])["inputs"]

@@ -42,6 +42,7 @@ def test_a_secret_is_known_by_its_name(name):
         {"env_literals": {"secret": "4", "token": "None", "obs_key": "'state'"}},
         {"command": ["job.py", "--use-token", "--seed", "1", "--max-tokens", "9", "--key", "obs"]},
         {"note": "The secret: patience. Bearer tokens expire, and the key is on the left."},
+        {"advice": "give it again, with --env-kwargs api_key=... or {'api_key': ...}"},
         {"maze": ["***", "S*G"], "row": "S***G"},
     ],
 )

@@ -48,7 +48,7 @@ VOCABULARY = _words(
     "action obs observation state reward return goal image class first last next per think answer "
     "prefix suffix null empty delimiter newline player agent"
 )
-PLACEHOLDERS = _words("none null true false") | {"", MASK}
+PLACEHOLDERS = _words("none null true false ...") | {"", MASK}
 MIN_REPEATED, MIN_EMBEDDED = 4, 8  # Shorter secrets would be found in other words by chance.
 
 # Every pattern here is anchored so that it takes linear time on any text.

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rollbook.cli.flags import ENV_HELP, add_settings, given_settings
 from rollbook.cli.output import print_json, print_notes, print_rows
-from rollbook.cli.show import column_rows
 from rollbook.errors import InputError
 from rollbook.masking import masked, masked_text
 from rollbook.settings import ENV_SETTINGS, STEP_CAP
@@ -220,6 +219,7 @@ def _as_json(score: Score) -> dict[str, object]:
 
 
 def _as_rows(name: str | None, score: Score) -> dict[str, object]:
+    from rollbook.analysis.describe import column_rows
     from rollbook.episodes.table import holds_text
     from rollbook.training.remembering import without_paths
 

@@ -4,6 +4,7 @@ import argparse
 
 from rollbook.cli.evaluate import add_policy_arguments
 from rollbook.cli.output import print_json, print_rows
+from rollbook.masking import masked_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rollbook.exporting.export import default_path, export
     from rollbook.training import checkpoints
+    from rollbook.training.remembering import without_paths
 
     name = arguments.checkpoint
     checkpoint = checkpoints.load(arguments.path, name)
@@ -31,9 +33,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json({**vars(made), "checkpoint": name, "step": step})
         return
+    network = without_paths(masked_text(policy.program.describe()))
     print_rows(
         {
-            "policy": f"{name}, from step {step:,}: {policy.program.describe()}",
+            "policy": f"{name}, from step {step:,}: {network}",
             "inputs": ", ".join(map(" ".join, made.inputs.items())),
             "outputs": ", ".join(map(" ".join, made.outputs.items())),
             "checked": f"onnxruntime is within {made.difference:.2g} of the policy "

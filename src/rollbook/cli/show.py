@@ -50,12 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
         print_rows({key: json.dumps(value) for key, value in data.config.items()})
 
 
-def column_rows(episodes: "Episodes") -> dict[str, str]:
-    from rollbook.analysis import describe
-
-    return describe.column_rows(episodes)
-
-
 def _window(
     episodes: "Episodes", iterations: int, arguments: argparse.Namespace
 ) -> tuple[str, "Episodes"]:

@@ -19,6 +19,7 @@ from rollbook.masking import is_masked, masked_text
 from rollbook.networks.encoder import Encoder
 from rollbook.networks.normaliser import Moments
 from rollbook.networks.policy import Policy, PolicyNetwork, PolicyParams, encoder_from_json
+from rollbook.references import without_folders
 from rollbook.runs.folder import PathLike, RunFolder, replacing
 from rollbook.runs.moving import PLACE, trusted_config
 from rollbook.trees import tree_map
@@ -67,8 +68,8 @@ class Checkpoint(NamedTuple):
         named = None if own_network else self.about["network"].get("custom")
         if named and (not isinstance(named, str) or named.startswith("<") or is_masked(named)):
             raise InputError(
-                f"the network {masked_text(str(named))} cannot be built again by name; pass it as "
-                "--network, or in Python as network="
+                f"the network {without_folders(str(named))} cannot be built again by name; pass it "
+                "as --network, or in Python as network="
             )
         folder = self.run_folder()
         place = folder and folder.read_manifest()["config"].get(PLACE)

@@ -1,20 +1,130 @@
 """Runs that were written in each format version must open, whole, in every later one.
 
-The folders in stored/ are never rewritten. A new version adds its own beside them.
+The folders in stored/ are never rewritten. A new version adds its own beside them, with
+storing.py. Only some are trained again by default; ROLLBOOK_ALL_STORED=1 trains them all.
 """
 
 import json
+import os
 import shutil
+import tarfile
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import storing
 from toys import needs
 
 import rollbook as rb
 
 STORED = Path(__file__).parent / "stored"
+EXPECTED = {
+    f"{file.parent.name}/{name}": expected
+    for file in sorted(STORED.glob("*/expected.jsonl"))
+    for name, expected in map(json.loads, file.read_text().splitlines())
+}
+# Since 0.3.0 the scale of their rewards leaves out outliers, so only their episodes are the same.
+RESCALED = [f"format-1/{name}" for name in ("ddpg", "td3", "sac", "sac-ae")]
+ALWAYS = "crashed-training", "own-code", "token-in-env", "sac"
+
+
+def runs(*, among=storing.RECIPES, slow=(), needing=()):
+    found = []
+    for key in EXPECTED:
+        if (name := Path(key).name) in among:
+            modules = {"gymnax": ["gymnax"], "sb3": ["stable_baselines3"]}.get(name, [])
+            marks = [needs("jax", *modules)] if name in needing else []
+            if name in slow and name not in ALWAYS and not os.environ.get("ROLLBOOK_ALL_STORED"):
+                continue
+            found.append(pytest.param(key, marks=marks, id=key))
+    return found
+
+
+def copied(key):
+    """Into the working folder, as a project that was moved there with its code."""
+    name = Path(key).name
+    if name in storing.PACKED:
+        with tarfile.open(STORED / f"{key}.tar.xz") as archive:
+            archive.extractall(filter="data")
+    else:
+        shutil.copytree(STORED / key, name)
+    for journal in Path(name).glob("journal/*"):
+        os.utime(journal, (0, 0))  # A checkout's files are new, as a live run's are.
+    Path("own_code.py").write_text(storing.OWN_CODE)
+    return name
+
+
+@pytest.mark.parametrize("key", runs())
+def test_a_stored_run_opens_whole(key):
+    expected, name = EXPECTED[key], copied(key)
+    data = rb.read(name)
+    assert storing.rows(name).items() <= expected.items()
+    assert (data.status, data.books.balanced) == (expected["status"], True)
+    for table, (columns, digest) in expected["tables"].items():
+        if (key, table) != ("format-1/token", "texts"):  # It is masked as it is read.
+            assert storing.digest(data.table(table).select(columns.split())) == digest, table
+
+
+@pytest.mark.parametrize("key", runs(among=storing.TRAINED, needing=["own-code"]))
+def test_a_stored_policy_acts_as_it_did(key):
+    name = copied(key)
+    actions = storing.actions(name, storing.observed_shape(name))
+    np.testing.assert_allclose(actions, EXPECTED[key]["actions"], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "key", runs(among=storing.TRAINED, slow=storing.TRAINED, needing=storing.TRAINED)
+)
+def test_a_stored_training_resumes_as_it_would_have(key):
+    name, expected = copied(key), EXPECTED[key]["resumed"]
+    if name == "qdagger":
+        copied(Path(key).with_name("dqn"))
+    foreign = "own_code" in storing.TRAINED[name][1] or name == "qdagger"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is gone; using ")
+        resumed = storing.resumed(name, trust_code=foreign)
+    if key in RESCALED:
+        expected = {part: value for part, value in expected.items() if part != "losses"}
+        del resumed["losses"]
+    assert resumed == {part: pytest.approx(value, rel=2e-3) for part, value in expected.items()}
+    assert storing.TOKEN not in str(rb.read(name).config)
+
+
+@pytest.mark.parametrize("key", runs(among=["crashed-two-ranks"]))
+def test_a_crashed_run_of_two_ranks_goes_back_to_its_states(key):
+    name = copied(key)
+    for rank, state in enumerate(json.loads(Path(name, "states.json").read_text())):
+        with rb.Run(name, resume=state, rank=rank, world_size=2) as run:
+            run.tracker(2, continues=True).step([5, 100], [True, True], [False, False])
+    data = rb.read(name)
+    assert (sorted(data.episodes.returns), data.books.balanced) == ([1, 2, 5, 5, 110, 110], True)
+    assert sorted(data.excluded.where(reason="superseded").returns) == [3, 4]
+    assert data.table("superseded")["value"].drop_null().to_pylist() == [7, 7]
+
+
+TRAINERS = [*storing.TRAINED, "sb3"]
+
+
+@pytest.mark.parametrize("key", runs(slow=TRAINERS, needing=TRAINERS))
+def test_a_stored_run_pools_with_a_new_one_of_the_same_thing(key):
+    name = copied(key)
+    if name == "qdagger":
+        copied(Path(key).with_name("dqn"))
+    storing.RECIPES[name]("new", 1)
+    (group,) = rb.compare([name, "new"]).to_dict()["groups"]
+    assert group["count"] == 2 or EXPECTED[key]["status"] == "crashed"  # It is counted beside.
+
+
+@pytest.mark.parametrize("key", runs(among=["token", "token-in-env"]))
+def test_a_stored_token_is_masked_when_it_is_shown(key, command):
+    name = copied(key)
+    data, comparison = rb.read(name), rb.compare(name)
+    shown = [data.config, data.table("texts").to_pylist(), comparison, comparison.to_dict()]
+    shown += command("show", name), command("show", name, "--json")
+    assert storing.TOKEN not in " ".join(map(str, shown))
+    assert "***" in str(data.config)
 
 
 @pytest.mark.parametrize(("name", "status"), [("closed", "finished"), ("crashed", "crashed")])

@@ -1,4 +1,4 @@
-"""How often `compare`'s 95% intervals hold the truth, on simulated scores in three envs."""
+"""How often `compare`'s nominal 95% intervals hold the truth, on simulated scores in three envs."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ CENTRES, SCALES, GAIN = np.array([[0], [0.25], [0.5]]), np.array([[0.1], [0.2], 
 SHAPES = {
     "normal": lambda rng, size: rng.normal(size=size),
     "skewed": lambda rng, size: rng.lognormal(0, 0.75, size),
+    "1 in 10 fail": lambda rng, size: rng.normal(2 * (rng.random(size) > 0.1), 0.02),
     "3 in 10 fail": lambda rng, size: rng.normal(2 * (rng.random(size) > 0.3), 0.3),
 }
 
@@ -29,7 +30,8 @@ def coverage(shape, runs):
             statistics.interquartile_mean(scores),
             statistics.probability_of_improvement(better, scores),
         )
-        covered.append([e.low <= t <= e.high for e, t in zip(estimates, truths, strict=True)])
+        pairs = zip(estimates, truths, strict=True)
+        covered.append([e.low is not None and e.low <= t <= e.high for e, t in pairs])
     return np.mean(covered, axis=0)
 
 

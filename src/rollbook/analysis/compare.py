@@ -114,7 +114,7 @@ def compare(
     tasks = Tasks(loaded.runs, loaded.series)
     grouping = Grouping(loaded.runs, tasks, measure, _as_list(group_by))
     members = _chosen(tasks.panels(grouping.keys), eval_names)
-    groups, colours = grouping.groups(_with_empty_runs(members, loaded, tasks))
+    groups, colours = grouping.groups(_with_empty_runs(members, loaded, grouping))
     panels = _score(groups, measure, until, left_out)
 
     shown = split((group for panel in panels for group in panel.groups), lambda g: g.label)
@@ -203,19 +203,23 @@ def _chosen(
 
 
 def _with_empty_runs(
-    panels: dict[Panel, list[RunSeries]], loaded: Loaded, tasks: Tasks
+    panels: dict[Panel, list[RunSeries]], loaded: Loaded, grouping: Grouping
 ) -> dict[Panel, list[RunSeries]]:
-    """A run that failed before its first episode still counts against its group."""
-    empty = split((run for run in loaded.unusable if not run.finished), tasks.trained.__getitem__)
-    return {
-        panel: own
-        + [
+    """A run that failed before its first episode still counts against its group.
+
+    It stands where its repeats do or, with none, wherever runs from its env do.
+    """
+    setups, empty = grouping.setups, [run for run in loaded.unusable if not run.finished]
+    placed, found = {setups[series.run] for series in loaded.series}, {}
+    for panel, own in panels.items():
+        here = {setups[series.run] for series in own}
+        envs = {setup.env for setup in here}
+        found[panel] = own + [
             RunSeries(run)
-            for task in dict.fromkeys(tasks.trained[series.run] for series in own)
-            for run in empty.get(task, ())
+            for run in empty
+            if setups[run] in here or (setups[run] not in placed and setups[run].env in envs)
         ]
-        for panel, own in panels.items()
-    }
+    return found
 
 
 def _score(
@@ -237,8 +241,9 @@ def _score(
         for series in everyone:
             where = f" on {panel.name}" * (measure.evaluations and len(panels) > 1)
             if series in found:
-                continue
-            if series in short:
+                if left_out.get(series.run.name) == f"no {measure.episodes}":
+                    del left_out[series.run.name]  # It is counted beside its group.
+            elif series in short:
                 left_out[series.run.name + where] = f"ended before {measure.place(result.end)}"
             elif series.count:
                 left_out[series.run.name + where] = (

@@ -8,9 +8,10 @@ from rollbook.analysis.load import RunInfo, RunSeries
 from rollbook.analysis.results import Panel
 from rollbook.digests import short_paths
 from rollbook.envs.identity import EnvIdentity
+from rollbook.references import without_folders
 from rollbook.runs.evaluations import UNNAMED
 from rollbook.runs.identity import as_text, describes_env, flattened, shown
-from rollbook.text import counted, listed
+from rollbook.text import natural
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -64,17 +65,22 @@ class Tasks:
         self._envs: dict[Task, Sequence[EnvIdentity]] = {}
         self._meanings: dict[Task, set[Task]] = {}  # The recorded envs that a name has stood for.
         self.trained = {
-            run: self._add(run.identity.envs, _claim(run) if run.is_ours else None)
+            run: self._add(run.identity.envs, _claim(run) if _says_it_all(run) else None)
             for run in runs
             if recorded(run.identity.envs)
         }
         for each in series:
             if each.curve and recorded(each.envs):
                 named = f"eval_envs.{each.curve.name}" in each.run.config
-                is_default = each.run.config.get("eval_env") and each.run.is_ours and not named
+                is_default = (
+                    each.run.config.get("eval_env") and _says_it_all(each.run) and not named
+                )
                 self._add(each.envs, _claim(each.run, "eval_env") if is_default else None)
 
-        self._recorded_runs = split(self.trained, lambda run: _claim(run).name)
+        self._namesakes = {
+            name: split(own, self.trained.__getitem__)
+            for name, own in split(self.trained, lambda run: _claim(run).name).items()
+        }
         claims = {run: _claim(run) for run in runs if run not in self.trained}
         self._folders = {
             name: {claim.folder for claim in own} - {""}
@@ -98,20 +104,15 @@ class Tasks:
         panels = {}
         for (env, name), own in split(env_of, lambda s: (env_of[s], _own_name(s))).items():
             # Runs that evaluate in one way each can be set side by side, as different groups.
-            several = len({each.run for each in own}) < len(own)
-            played_in = {self.names[self._played[each]] for each in own}
-            if several and len(played_in) > 1:  # Each run has its own curves in these envs.
-                parts = split(own, lambda s: (self.names[self._played[s]], *_way(s)))
-            else:
-                parts = split(own, lambda s: (env, *(_way(s) if several else (None, None))))  # noqa: B023
-            ways = {key[1] for key in parts}
-            for (place, mode, policy), part in parts.items():
-                title = place if not name or place.startswith(f"{name}, ") else f"{name}: {place}"
-                title = ", ".join(filter(None, [title, mode if len(ways) > 1 else None, policy]))
-                panels[self._panel(title, place, policy, part)] = part
-        return dict(
-            sorted(panels.items(), key=lambda item: (bool(_own_name(item[1][0])), item[0].name))
-        )
+            several = len({(each.run, self._played[each]) for each in own}) < len(own)
+            parts = split(own, _way) if several else {(None, None): own}
+            for (mode, policy), part in parts.items():
+                title = env if not name or env.startswith(f"{name}, ") else f"{name} in {env}"
+                mode = mode if any(other != mode for other, _ in parts) else None
+                title = ", ".join(filter(None, [title, mode, policy]))
+                panels[self._panel(title, env, policy, part)] = part
+        order = sorted(panels, key=lambda p: (bool(_own_name(panels[p][0])), natural(p.name)))
+        return {panel: panels[panel] for panel in order}
 
     def played(self, series: RunSeries) -> Task:
         return self._played[series]
@@ -144,10 +145,14 @@ class Tasks:
             return claim
         claim = claim._replace(folder="")
         found = self._meanings.get(claim, set())
-        if len(found) != 1 and claim.name == _claim(run).name:
+        namesakes = (
+            self._namesakes.get(claim.name, {}) if claim == _claim(run)._replace(folder="") else {}
+        )
+        if len(found) > 1 or namesakes.keys() - found:
             # Its other settings may tell, as where a script passes one of them to the env.
-            others = self._recorded_runs.get(claim.name, ())
-            found = {self.trained[o] for o in others if not run.identity.differences(o.identity)}
+            differs = run.identity.differences
+            twins = {t for t, own in namesakes.items() if not all(differs(o.identity) for o in own)}
+            found = twins or found
         return next(iter(found)) if len(found) == 1 else claim
 
     def _task_of(self, series: RunSeries) -> Task:
@@ -206,6 +211,11 @@ class Tasks:
         return texts
 
 
+def _says_it_all(run: RunInfo) -> bool:
+    """Whether the env's name and arguments in its config are all that made its task."""
+    return run.is_ours and not run.config.get("wrappers")
+
+
 def _claim(run: RunInfo, key: str = "env") -> Task:
     """What a run's config says of its env."""
     settings, given = run.identity.settings, as_text(run.config.get(key) or "")
@@ -219,7 +229,8 @@ def _claim(run: RunInfo, key: str = "env") -> Task:
         if describes_env(name) and name not in ("env", "wrappers") and value is not None
         if (name, value) != ("action_repeat", 1)
     )
-    folder, name = re.fullmatch(r"(?:(.*)[/\\](?=[^/\\]*\.py:))?(.*)", given, re.DOTALL).groups("")
+    name = without_folders(given)
+    folder = given.removesuffix(name)[:-1]
     return Task(name=as_text(short_paths(name)), arguments=tuple(arguments), folder=folder)
 
 
@@ -240,11 +251,9 @@ def _way(series: RunSeries) -> tuple[str | None, str | None]:
 
 def _joined_names(envs: Sequence[EnvIdentity]) -> str:
     names = sorted({shown(env.name) for env in envs})
-    return (
-        " + ".join(names)
-        if len(names) <= MAX_DETAILS
-        else f"{counted(len(names), 'env')}: {listed(names, 2)}"
-    )
+    if len(names) <= MAX_DETAILS:
+        return " + ".join(names)
+    return f"{names[0]} + {len(names) - 1:,} other envs"
 
 
 def _description(env: EnvIdentity) -> Mapping[str, str]:

@@ -12,6 +12,7 @@ from rollbook.analysis.envs import Tasks, recorded, short_text, split
 from rollbook.analysis.load import Measure, RunInfo, RunSeries
 from rollbook.analysis.results import Panel
 from rollbook.errors import unknown
+from rollbook.masking import is_masked
 from rollbook.runs.identity import (
     ALGORITHM_KEYS,
     BUDGET_KEYS,
@@ -140,7 +141,7 @@ class Grouping:
 
     def _facts(self, run: RunInfo) -> dict[str, str]:
         identity = self._identity(run)
-        facts = {key: as_text(value) for key, value in identity.method_settings.items()}
+        facts = {k: as_text(v) for k, v in identity.method_settings.items() if not is_masked(v)}
         facts["imported"] = as_text(run.origin.format)
         if identity.envs:
             wrappers = dict.fromkeys(name for env in identity.envs for name in env.method)
@@ -208,10 +209,11 @@ class Grouping:
             played = ([each for each in part if each.curve] for part in parts)
             return any(len(set(map(variants[key], own))) > 1 for own in played)
 
+        name_of = self.tasks.family if "env_name" in self.keys else self.tasks.names.__getitem__
         variants: dict[str, Callable[[RunSeries], str]] = {
             "train_env": lambda series: self._special["env"](series.run),
             "mode": lambda series: as_text(series.curve and series.curve.mode),
-            "eval_env": lambda series: self.tasks.names[self.tasks.played(series)],
+            "eval_env": lambda series: name_of(self.tasks.played(series)),
             "eval wrappers": lambda series: short_text([w for e in series.envs for w in e.method]),
         }
         repeats = [
@@ -223,7 +225,7 @@ class Grouping:
         mixed = {
             "train_env": not self.keys and mixes(panels.values(), "train_env"),
             "mode": mixes(panels.values(), "mode"),
-            "eval_env": mixes(repeats, "eval_env") and "env_name" not in self.keys,
+            "eval_env": mixes(repeats, "eval_env"),
             "eval wrappers": not self.keys and mixes(looked_at, "eval wrappers"),
         }
         return {key: value_of for key, value_of in variants.items() if mixed[key]}
@@ -309,8 +311,10 @@ def _by_value(setups: list[Setup], key: str) -> dict[str, list[Setup]]:
     """Where one value was tried in every env against each env's own, the own ones join."""
 
     def value_of(setup: Setup) -> str:
-        return setup.facts.get(key, "unknown" if setup.runs[0].identity.code is None else "none")
+        unknown = some_know and setup.runs[0].identity.code is None
+        return setup.facts.get(key, "unknown" if unknown else "none")
 
+    some_know = any(setup.runs[0].identity.code is not None for setup in setups)
     parts = split(setups, value_of)
     envs = {value: {setup.env for setup in part} for value, part in parts.items()}
     every = {setup.env for setup in setups}

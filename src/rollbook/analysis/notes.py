@@ -22,11 +22,13 @@ MAX_NOTES_BESIDE = 2
 def run_counts(groups: Sequence[GroupResult], measure: Measure) -> list[str]:
     """What became of the runs of one label, in one panel or several. Short enough for a legend."""
     found = [f"only up to {measure.place(group.end)}" for group in groups if group.behind][:1]
-    scored = {result.run for group in groups for result in group.runs}
-    unscored = {each.series.run for group in groups for each in group.unscored}
-    for runs, suffix in (unscored, ", not scored"), (scored - unscored, ", scored"):
-        by_status = sorted(split(runs, lambda run: run.status).items())
-        found += (f"{len(own):,} {s}{suffix}" for s, own in by_status if s != "finished")
+    short = {each.series.run for group in groups for each in group.unscored}
+    everyone = short.union(result.run for group in groups for result in group.runs)
+    for status, own in sorted(split(everyone, lambda run: run.status).items()):
+        if status != "finished":
+            missing = len(short.intersection(own))
+            which = f", {missing:,} of them" if missing < len(own) else ","
+            found.append(f"{len(own):,} {status}" + f"{which} not scored" * bool(missing))
     stopped = {result.run for group in groups for result in group.runs if result.stopped}
     return found + [f"{len(stopped):,} stopped early"] * bool(stopped)
 
@@ -53,6 +55,8 @@ def caveats(groups: Sequence[GroupResult], measure: Measure, width: int | None =
         flags[short.rstrip(".")] = partial(_has_note, note)
 
     found = run_counts(groups, measure)
+    if measure.x == "steps" and any(group.goes_further for group in groups):
+        found.append("scored before its runs' end")
     found += (counted(count, f"{kind} episode") for kind, count in episodes.items() if count)
     everyone = len({result.run for result in results})
     for text, holds in flags.items():
@@ -79,6 +83,7 @@ def notes_on(
             for why, names in split(left_out, left_out.__getitem__).items()
         ),
         *(note for panel in panels for note in _ranges(panel, measure)),
+        *_behind(panels),
         *_repeats(panels, grouping),
         *_unknowns(panels, grouping),
         *_runs(panels, measure),
@@ -102,6 +107,9 @@ def _names(runs: Sequence[RunInfo]) -> str:
 
 def _seeds(panels: Sequence[PanelResult]) -> Iterator[str]:
     sizes = {name: len(group.runs) for name, group in _scored_groups(panels).items()}
+    by_label = {(group.label, len(group.runs)) for group in _scored_groups(panels).values()}
+    if len(dict(by_label)) == len(by_label) > 1:  # Each label has one size, so no env is named.
+        sizes = dict(sorted(by_label))
     for size, names in sorted(split(sizes, sizes.__getitem__).items()):
         who = listed(names)
         if len(names) == len(sizes) > 1:
@@ -164,17 +172,19 @@ def _ranges(panel: PanelResult, measure: Measure) -> Iterator[str]:
                 f"range, up to {measure.place(panel.end)}, where {shortest.run.name} ends. The "
                 f"longest reaches {measure.place(longest)}; --until leaves short runs out."
             )
-    if behind := [group.label for group in panel.groups if group.behind]:
-        yield (
-            f"On {panel.name}, no run of {listed(behind)} has reached {measure.place(panel.end)}, "
-            "so their scores are from earlier, and are not ranked against the others. --until "
-            "compares all at one point."
-        )
     earliest = min((result.window[1] for result in runs), default=panel.end)
     if measure.evaluations and earliest < panel.end * (1 - SLACK):
         yield (
             f"Runs on {panel.name} have no evaluation at {measure.place(panel.end)} in common. "
             f"Some are scored as early as {measure.place(earliest)}."
+        )
+
+
+def _behind(panels: Sequence[PanelResult]) -> Iterator[str]:
+    if labels := dict.fromkeys(g.label for panel in panels for g in panel.groups if g.behind):
+        yield (
+            f"No run of {listed(labels)} has come as far as the others, so those scores are from "
+            "earlier, and are not ranked. --until compares all at one point."
         )
 
 

@@ -17,7 +17,7 @@ from rollbook.text import counted
 
 INK, MUTED, RULE = "#1c2330", "#5b6472", "#e4e7ec"
 # The first six are Okabe and Ito's, which stay apart under colour blindness.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#444444")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3fbf", "#2b2b2b")
 DASHES = ("-", "--", ":", "-.")
 RUNS_FOR_A_BAND = 3
 HISTOGRAM_BINS = 40
@@ -58,13 +58,11 @@ def curves(ax: Axes, results: Results, panel: PanelResult, pens: Pens) -> None:
             _band(ax, group.x, group.curve, pen)
     if panel.early_until:
         ax.axvspan(0, panel.early_until, color=RULE, linewidth=0, zorder=0)
-    if tables.goes_further(panel):
+    if panel.goes_further:
         ax.axvline(panel.end, color=MUTED, linewidth=0.8, linestyle="--", zorder=1)
 
     drawn = [run for group in panel.groups for run in group.drawn]
     end = max(panel.end, *(run.curve.x[-1] for run in drawn))
-    if tables.goes_further(panel):  # A point stands in the middle of its slice.
-        end = max(run.series.end for run in drawn)
     approximate = measure.counts == ENV_STEPS and any(r.run.origin.approximate_steps for r in drawn)
     steps = measure.axis + " (approximate)" * approximate
     ax.set_xlabel(steps if measure.x == "steps" else "wall time (s)")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollbook.analysis.load import Measure, RunInfo, RunSeries
+from rollbook.analysis.load import SLACK, Measure, RunInfo, RunSeries
 from rollbook.analysis.statistics import Estimate
 from rollbook.episodes.table import Array
 
@@ -73,6 +73,11 @@ class GroupResult:
         return sum(run.episodes for run in self.runs)
 
     @property
+    def goes_further(self) -> bool:
+        """Whether some curve goes on past the range that is scored."""
+        return any(run.curve.x[-1] * (1 - SLACK) > self.end for run in self.runs)
+
+    @property
     def drawn(self) -> list[RunResult]:
         """Every run that has a curve."""
         return [*self.runs, *(each.so_far for each in self.unscored if each.so_far)]
@@ -110,6 +115,10 @@ class PanelResult:
     def ranked(self) -> list[GroupResult]:
         """The groups whose scores are of the same range."""
         return [group for group in self.groups if group.runs and not group.behind]
+
+    @property
+    def goes_further(self) -> bool:
+        return any(group.goes_further for group in self.ranked)
 
     @property
     def binary(self) -> bool:

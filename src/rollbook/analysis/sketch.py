@@ -76,13 +76,13 @@ def _span(end: int) -> int:
 
 
 def _line(steps: Array, means: Array, end: int) -> Bars:
-    """Each bar is read off the line through the means, so that no mean of means is taken."""
+    """Each bar is one of the means, or is read off the line through them: never their mean."""
     bars, span = Bars(end, WIDTH), _span(end)
     if len(steps):
-        first, last = (steps[[0, -1]] // span).clip(max=-(-end // span) - 1)
-        places = np.arange(first, last + 1) * span
+        own = (steps // span).clip(max=-(-end // span) - 1)
+        places = np.arange(own[0], own[-1] + 1) * span
         heights = np.interp(places + span / 2, steps, means)
-        heights[[0, -1]] = means[0], means[-1]
+        heights[own - own[0]] = means  # The last in each bar.
         bars.add(Episodes({"step": places, RETURN: heights}))
     return bars
 

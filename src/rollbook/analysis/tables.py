@@ -7,11 +7,11 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from rollbook.analysis.envs import short_text
-from rollbook.analysis.load import RETURN, SLACK, metric_label
+from rollbook.analysis.load import RETURN, metric_label
 from rollbook.analysis.notes import caveats
 from rollbook.analysis.results import Aggregate, GroupResult, PanelResult, Results, run_count
 from rollbook.analysis.statistics import Estimate
-from rollbook.text import MAX_LISTED, counted, listed
+from rollbook.text import MAX_LISTED, counted, listed, natural
 
 INTERVAL = "nominal 95% interval"
 MAX_COLUMNS = 5  # Of the user's, in a table or a figure.
@@ -131,7 +131,11 @@ def progress_table(results: Results, panel: PanelResult) -> Table:
                 score = f"{found[series].latest:,.{decimals}f}" if series in found else "none"
                 rows.append([series.run.name, group.label, series.run.status, far, score])
     header = ["unfinished run", "group", "status", "has come to"]
-    return Table([*header, f"{metric_name(results, panel)} there"], rows, 3)
+    return Table(
+        [*header, f"{metric_name(results, panel)} there"],
+        sorted(rows, key=lambda row: natural(row[0])),
+        3,
+    )
 
 
 def _decimals(panel: PanelResult) -> int:
@@ -177,11 +181,6 @@ def normalisation(aggregate: Aggregate) -> str:
     )
 
 
-def goes_further(panel: PanelResult) -> bool:
-    """Whether some curve goes on past the range that is scored."""
-    return any(run.curve.x[-1] * (1 - SLACK) > panel.end for run in panel.runs)
-
-
 def captions(results: Results) -> dict[str, tuple[str, str]]:
     """The heading and the caption of each figure that these results have, by its name."""
     measure, name = results.measure, metric_name(results)
@@ -198,7 +197,9 @@ def captions(results: Results) -> dict[str, tuple[str, str]]:
     early = " In the grey stretch, only short episodes could have ended." * any(
         panel.early_until for panel in results.panels
     )
-    dashed = " Final scores are taken at the dashed line." * any(map(goes_further, results.panels))
+    dashed = " Final scores are taken at the dashed line." * any(
+        p.goes_further for p in results.panels
+    )
     columns = ""
     if any(panel.columns for panel in results.panels):
         columns = " The runs' own columns are averaged in the same way."

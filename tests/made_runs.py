@@ -8,7 +8,9 @@ import pyarrow.parquet as pq
 import rollbook as rb
 
 
-def make_run(path, returns, lengths=1, evaluations=(), reward="seen", info=None, **config):
+def make_run(
+    path, returns, lengths=1, evaluations=(), reward="seen", info=None, status=None, **config
+):
     """One env plays the episodes in turn. `evaluations` maps episodes played to their returns."""
     evaluations = dict(evaluations)
     with rb.Run(path, config, tensorboard=False) as run:
@@ -20,13 +22,22 @@ def make_run(path, returns, lengths=1, evaluations=(), reward="seen", info=None,
             tracker.step(value, True, False, seen)
             if index + 1 in evaluations:
                 run.add_evaluation(episodes_of(evaluations[index + 1]), "deterministic")
+        run.close(status)
     return path
 
 
-def episodes_of(returns):
-    tracker = rb.Tracker(1)
-    for value in returns:
-        tracker.step(value, True, False)
+def groups(*runs, **options):
+    return rb.compare(*runs, **options).to_dict()["groups"]
+
+
+def notes(*runs, **options):
+    return "\n".join(rb.compare(*runs, **options).notes)
+
+
+def episodes_of(returns, **columns):
+    tracker = rb.Tracker(1, columns=dict.fromkeys(columns, "last"))
+    for index, value in enumerate(returns):
+        tracker.step(value, True, False, {key: own[index] for key, own in columns.items()})
     return tracker.drain()
 
 

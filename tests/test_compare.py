@@ -7,23 +7,15 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 import pytest
-from made_runs import imported, make_run, make_smoothed_run, rewrite
+from made_runs import groups, imported, make_run, make_smoothed_run, notes, rewrite
 
 import rollbook as rb
-
-
-def groups(*runs, **options):
-    return rb.compare(*runs, **options).to_dict()["groups"]
 
 
 def labelled(*configs, **options):
     for index, config in enumerate(configs):
         make_run(f"runs/{index}", [1.0], **config)
     return [(group["label"], group["count"]) for group in groups("runs", **options)]
-
-
-def notes(*runs, **options):
-    return "\n".join(rb.compare(*runs, **options).notes)
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from contextlib import redirect_stdout
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -13,6 +15,7 @@ from scipy import stats
 from toys import needs
 
 import rollbook as rb
+from rollbook.envs.identity import identify
 
 
 def test_a_crashed_run_is_shown_with_its_curve_and_books(command):
@@ -42,6 +45,47 @@ def test_two_evaluations_at_one_step_are_not_pooled(command):
         run.add_evaluation(episodes_of([1]), "stochastic")
         run.add_evaluation(episodes_of([9]), "deterministic")
     assert "9 ± 0 over 1 episode at step 0, deterministic" in command("show", "run")[1]
+
+
+def test_each_named_evaluation_has_its_rows_and_curves(command):
+    with rb.Run("run", tensorboard=False) as run:
+        tracker = run.tracker(1, columns={"won": "last"})
+        for score in (1, 3):
+            tracker.step(score, True, False, {"won": score > 1})
+            run.add_evaluation(episodes_of([score, 9], won=[True, score > 1]), "a", name="windy")
+            run.add_evaluation(episodes_of([-score]), "a", name="icy")
+    out = " ".join(command("show", "run")[1].split())
+    for part in ("windy 6 ± 3", "icy -3 ± 0", "mean won, steps", "evaluation windy: mean won"):
+        assert part in out
+    found = json.loads(command("show", "run", "--json", "--eval-name", "windy")[1])
+    (curve,) = found["evaluation_curves"]
+    assert (curve["mean"], curve["columns"]["won"]["mean"]) == ([5, 6], [0.5, 1])
+    assert [each["name"] for each in found["evaluations"]] == ["windy"] * 2
+    assert "did you mean 'windy'" in command("show", "run", "--eval-name", "wind")[2]
+
+
+@pytest.mark.filterwarnings("ignore:.*goes on with a change")
+def test_a_run_says_what_it_is_of_and_what_happened_to_it(command):
+    for rate, resume in (1, False), (1, "restart"), (2, True):
+        with rb.Run("run", {"lr": rate}, resume=resume, tensorboard=False) as run:
+            run.tracker(1, env=identify(gym.make("Pendulum-v1", g=2.0))).step(1, True, False)
+            run.log({"loss": 1})
+            run.add_note("Not exact.")
+    out = " ".join(command("show", "run")[1].split())
+    for part in ("env Pendulum-v1(g=2)", "changed lr from 1 to 2 at step 1", "note: Not exact."):
+        assert part in out
+    found = json.loads(command("show", "run", "--json")[1])
+    assert found["superseded"] == {"episodes": 1, "scalars": 1}
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no device that is always full")
+@pytest.mark.parametrize("flags", [(), ("--json",), ("--help",)])
+def test_a_full_stdout_gets_one_line(flags, command):
+    make_run("run", [1])
+    with Path("/dev/full").open("w") as full, redirect_stdout(full):
+        status, _, err = command("show", "run", *flags)
+    assert (status, err.count("\n")) == (1, 1)
+    assert "cannot write to standard output: No space left" in err
 
 
 def test_smoothed_means_are_drawn_but_not_as_episodes(command):

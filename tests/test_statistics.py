@@ -63,6 +63,23 @@ def test_one_run_gives_no_interval():
     assert statistics.interquartile_mean([np.ones(1), np.ones(5)]).low is None
 
 
+def test_runs_that_tie_do_not_pass_for_certainty():
+    assert statistics.mean(np.full(5, 0.1 * 3)).low is None
+    assert statistics.interquartile_mean([np.ones(5), np.ones(5)]).low is None
+    never = stats.binomtest(0, 5).proportion_ci().high
+    assert statistics.mean_rate(np.zeros(5)) == pytest.approx((0, 0, never))
+    assert statistics.mean_rate(np.array([0.9, 1, 1])).high == 1
+    always = statistics.probability_of_improvement([np.arange(5) + 10], [np.arange(5)])
+    assert always == pytest.approx((1, 1 - never, 1))
+
+
+def test_scores_of_the_same_runs_in_several_envs_are_no_more_evidence():
+    (own,) = scores(0, 1, 8)
+    alone, apart = (statistics.interquartile_mean([own] * count) for count in (1, 4))
+    assert statistics.interquartile_mean([own] * 4, ["same"] * 4) == pytest.approx(alone)
+    assert apart.high - apart.low < alone.high - alone.low
+
+
 def test_intervals_cover_the_truth_95_times_in_100(monkeypatch):
     monkeypatch.setattr(statistics, "RESAMPLES", 500)
     rng, centres, covered = np.random.default_rng(0), np.linspace(-1, 1, 4)[:, None], []

@@ -206,7 +206,7 @@ def _superseded(data: RunData, episodes: Episodes) -> dict[str, int]:
     counts = Counter(to_rows(data.table("superseded", ["table"]))["table"].tolist())
     tables = {"episodes": episodes, "evaluations": data.evaluations}
     found = {name: len(own.excluded.where(reason="superseded")) for name, own in tables.items()}
-    return {name: count for name, count in (found | counts).items() if count}
+    return {name: count for name, count in (found | counts).items() if count and name != "envs"}
 
 
 def _env_text(env: EnvIdentity) -> str:

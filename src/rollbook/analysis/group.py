@@ -27,9 +27,10 @@ Parts = tuple[tuple[str, str], ...]  # A label's (key, value) pairs.
 Groups = dict[str, list[RunSeries]]
 
 COLOURS = 8
-CODE = "code of "
+CODE, WRAPPER = "code of ", "wrapper "  # These begin the keys of facts that are no settings.
 # These say how a run is evaluated, which its evaluations' panels and labels show.
 EVALUATION_KEYS = ("eval_env", "eval_envs", "eval_deterministic")
+_ABSENT = {"none", "unknown"}
 _BARE = ("algorithm", "env", "env_name", "run", "folder")
 
 
@@ -144,8 +145,9 @@ class Grouping:
         facts = {k: as_text(v) for k, v in identity.method_settings.items() if not is_masked(v)}
         facts["imported"] = as_text(run.origin.format)
         if identity.envs:
-            wrappers = dict.fromkeys(name for env in identity.envs for name in env.method)
-            facts["wrappers"] = as_text(list(wrappers) or None)
+            for text in (text for env in identity.envs for text in env.method):
+                name = re.split("[(@=]", text)[0]
+                facts[as_text(WRAPPER + name)] = as_text(text.removeprefix(name))
         elif wrappers := identity.settings.get("wrappers"):
             facts["wrappers"] = as_text(wrappers)
         code = (identity.code or {}).items()
@@ -176,6 +178,8 @@ class Grouping:
     def _value(self, run: RunInfo, key: str) -> str:
         if key in self._special and (key == "env" or key not in run.config):
             return self._special[key](run)
+        if key == "wrappers" and recorded(run.identity.envs):
+            return as_text([text for env in run.identity.envs for text in env.method] or None)
         if key == "wrappers" or key.startswith(CODE):
             return self.fact(run, key)
         return as_text(run.config.get(key))
@@ -281,30 +285,22 @@ def _told_apart(setups: list[Setup]) -> Iterator[tuple[Parts, list[Setup]]]:
 
     def dullness(key: str) -> tuple[object, ...]:
         values = {setup.facts.get(key, "none") for setup in setups}
-        is_name = all(_order(value)[1] and value[0] != "[" for value in values - {"true", "false"})
+        is_name = all(map(_is_name, values))
         # What an older run or an import lacks says nothing of how it was run.
         lacking = any(key not in setup.facts for setup in setups)
-        kind = (
-            key != "imported",
-            key == "variant",
-            lacking,
-            key.startswith(CODE),
-            key in BUDGET_KEYS,
-        )
-        return (
-            *kind,
-            not is_name or bool(values & {"none", "true", "false"}),
-            -_cells(setups, key),
-            len(values),
-        )
+        rank = key != "imported", key == "variant", lacking, key.startswith(CODE)
+        return *rank, key in BUDGET_KEYS, not is_name, -_cells(setups, key), len(values)
 
     if not (keys := _differing(setups)):
         yield (), setups
         return
     key = min(keys, key=dullness)
-    for value, part in _by_value(setups, key).items():
+    by_value = _by_value(setups, key)
+    # A wrapper's arguments go without saying where it is only there or not.
+    plain = key.startswith(WRAPPER) and len(by_value.keys() - _ABSENT) == 1
+    for value, part in by_value.items():
         for parts, repeats in _told_apart(part):
-            yield ((key, value), *parts), repeats
+            yield ((key, "" if plain and value not in _ABSENT else value), *parts), repeats
 
 
 def _by_value(setups: list[Setup], key: str) -> dict[str, list[Setup]]:
@@ -343,7 +339,19 @@ def _kind(run: RunInfo, series: RunSeries) -> str:
 def _label(parts: Parts) -> str:
     if parts in ((), (("algorithm", "unnamed"),)):
         return "unnamed runs"
-    return ", ".join(f"{key}=" * (key not in _BARE) + short_text(value) for key, value in parts)
+    return ", ".join(_phrase(key, value) for key, value in parts)
+
+
+def _phrase(key: str, value: str) -> str:
+    if key.startswith(WRAPPER):
+        name = key.removeprefix(WRAPPER)
+        absent = {"none": f"without {name}", "unknown": "wrappers unknown"}
+        return absent.get(value, f"with {name}{short_text(value)}")
+    return f"{key}=" * (key not in _BARE) + short_text(value)
+
+
+def _is_name(value: str) -> bool:
+    return value not in ("none", "true", "false") and value[:1] != "[" and bool(_order(value)[1])
 
 
 def _order(value: str) -> tuple[float, str]:

@@ -2,8 +2,8 @@
 
     python tests/storing.py tests/stored/format-N [NAME ...]
 
-It uses only the documented interface, so it runs under any release. `test_stored.py` calls the same
-recipes to make new runs of the same things.
+It runs under any release, given the names of recipes that the release can follow. `test_stored.py`
+calls the same recipes to make new runs of the same things.
 """
 
 import hashlib
@@ -23,9 +23,9 @@ import gymnasium as gym
 import numpy as np
 
 import rollbook as rb
+from rollbook.runs.folder import TABLES
 
 PROJECT = Path("/tmp/rollbook-stored")  # Runs hold their paths, so they are made in a neutral one.
-TABLES = "episodes", "evaluations", "excluded", "agents", "scalars", "iterations", "texts"
 TOKEN = "FAKE0TOKEN1abc"
 STEPS = 64
 PACKED = "cnn", "sac-ae"  # Their checkpoints are large, but compress well.
@@ -99,6 +99,7 @@ TRAINED = {
     "gymnax": ("ppo", "gymnax/CartPole-v1", ON),
     "own-code": ("ppo", "own_code.py:Walk", ON | OWN | {"env_kwargs": {"length": 3}}),
     "token-in-env": ("ppo", "own_code.py:Walk", ON | {"env_kwargs": {"api_key": TOKEN}}),
+    "held-out": ("ppo", "CartPole-v1", ON | {"eval_envs": {"short": SHORT}}),
     "crashed-training": ("dqn", "CartPole-v1", OFF | {"checkpoint_every": 32}),
 }
 
@@ -162,6 +163,17 @@ def token(out, seed):
         sys.argv = command
 
 
+def reopened(out, seed):
+    """With an image, a note, and rows that its resume has superseded."""
+    with rb.Run(out, {"seed": seed}, tensorboard=False) as run:
+        run.add_image("view", np.zeros((3, 2, 2), np.uint8))
+        state = run.state_dict()
+        run.log({"loss": 7.0})
+    with rb.Run(out, resume=state, tensorboard=False) as run:
+        tracked(run, seed)
+        run.add_note("the simulator was restarted")
+
+
 def sb3(out, seed):
     from stable_baselines3 import PPO
 
@@ -181,6 +193,7 @@ RECIPES = {name: partial(trained, name) for name in TRAINED} | {
     "crashed-two-ranks": two_ranks,
     "two-eval-envs": two_eval_envs,
     "token": token,
+    "reopened": reopened,
     "sb3": sb3,
     "imported": imported,
 }

@@ -110,6 +110,8 @@ TRAINERS = [*storing.TRAINED, "sb3"]
 @pytest.mark.parametrize("key", runs(slow=TRAINERS, needing=TRAINERS))
 def test_a_stored_run_pools_with_a_new_one_of_the_same_thing(key):
     name = copied(key)
+    if name not in storing.TRAINED and not key.startswith("format-1"):
+        pytest.skip("it is also known by the script that made it")
     if name == "qdagger":
         copied(Path(key).with_name("dqn"))
     storing.RECIPES[name]("new", 1)

@@ -204,7 +204,9 @@ CRASHES = {
 
 
 def digest(table):
-    return hashlib.sha256(json.dumps(table.to_pylist()).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(table.to_pylist(), default=bytes.hex).encode()).hexdigest()[
+        :12
+    ]
 
 
 def rows(path):

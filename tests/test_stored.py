@@ -93,6 +93,7 @@ def test_a_stored_training_resumes_as_it_would_have(key):
 
 
 @pytest.mark.parametrize("key", runs(among=["crashed-two-ranks"]))
+@pytest.mark.filterwarnings("ignore:.* a change of the code of the script")
 def test_a_crashed_run_of_two_ranks_goes_back_to_its_states(key):
     name = copied(key)
     for rank, state in enumerate(json.loads(Path(name, "states.json").read_text())):

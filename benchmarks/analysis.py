@@ -66,7 +66,9 @@ def compare(episodes):
         for index, (env, setting, seed) in enumerate(np.ndindex(ENVS, SETTINGS, SEEDS)):
             copy = shutil.copytree(first, sweep / str(index))
             config = {"env": f"env-{env}", "setting": setting, "seed": seed}
-            (copy / "run.json").write_text(json.dumps(manifest | {"config": config}))
+            attempts = [manifest["attempts"][0] | {"config": config}]
+            own = manifest | {"config": config, "attempts": attempts}
+            (copy / "run.json").write_text(json.dumps(own))
         total = episodes * ENVS * SETTINGS * SEEDS
         return timed_command(total, "compare", sweep, "--out", Path(folder, "report.html"))
 

@@ -119,9 +119,7 @@ def compare(
 
     shown = split((group for panel in panels for group in panel.groups), lambda g: g.label)
     by_label = {
-        label: [
-            each.series.run for group in shown[label] for each in [*group.runs, *group.unscored]
-        ]
+        label: [series.run for group in shown[label] for series in group.series]
         for label in colours
         if label in shown
     }
@@ -237,7 +235,7 @@ def _score(
             for label, own in groups.items()
         }
         result = score_panel(panel, {k: own for k, own in kept.items() if own}, measure, until)
-        found = {each.series for g in result.groups for each in [*g.runs, *g.unscored]}
+        found = {series for group in result.groups for series in group.series}
         for series in everyone:
             where = f" on {panel.name}" * (measure.evaluations and len(panels) > 1)
             if series in found:

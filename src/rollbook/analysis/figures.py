@@ -192,8 +192,8 @@ def _by_panel(part: SubFigure, results: Results, name: str) -> None:
             Line2D([], [], color=pen.colour, linestyle=pen.dashes)
             for pen in map(pens.__getitem__, results.labels)
         ]
-        place = {"loc": "outside upper left", "ncols": _legend_columns(results)}
-        legend = part.legend(lines, ["-"] * len(lines), **place)
+        blank, count = ["-"] * len(lines), _legend_columns(results)
+        legend = part.legend(lines, blank, loc="outside upper left", ncols=count)
         # Given at once, a label that starts with an underscore would be dropped.
         for text, label in zip(legend.get_texts(), _legend_texts(results), strict=True):
             text.set_text(label)

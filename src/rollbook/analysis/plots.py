@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from rollbook.analysis import tables
 from rollbook.analysis.notes import run_counts
-from rollbook.analysis.results import Aggregate, GroupResult, PanelResult, Results
+from rollbook.analysis.results import Aggregate, PanelResult, Results
 from rollbook.analysis.statistics import Estimate
 from rollbook.episodes.table import Array
 from rollbook.runs.manifest import ENV_STEPS
@@ -85,7 +85,7 @@ def scores(ax: Axes, results: Results, panel: PanelResult, pens: Pens) -> None:
         ax.plot(values, row + spread, "o", color=colour, markersize=3.5, alpha=0.6, mew=0)
         if group.runs:
             _interval(ax, row - 0.1, group.score, colour, hollow=group.behind)
-        _remark(ax, row - 0.36, _standing(results, group))
+        _remark(ax, row - 0.36, run_counts([group], results.measure))
     ax.set_xlabel(tables.metric_name(results, panel))
     _titles(ax, panel.name, panel.window)
 
@@ -99,7 +99,7 @@ def distributions(ax: Axes, results: Results, panel: PanelResult, pens: Pens) ->
     for group in panel.groups:
         floor, colour = rows[group.label] + 0.38, pens[group.label].colour
         count = f"n = {group.episodes:,}" if group.episodes else "no episodes"
-        _remark(ax, floor - 0.74, [count, *_standing(results, group)])
+        _remark(ax, floor - 0.74, [count, *run_counts([group], results.measure)])
         if group.episodes:
             shares = sum(np.histogram(run.final, edges)[0] / len(run.final) for run in group.runs)
             heights = 0.62 * shares / np.max(shares)
@@ -169,13 +169,9 @@ def _few_ticks(ax: Axes) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
 
 
-def _standing(results: Results, group: GroupResult) -> list[str]:
-    return run_counts([group], results.measure)
-
-
 def _remark(ax: Axes, row: float, texts: Sequence[str]) -> None:
-    place = {"transform": ax.get_yaxis_transform(), "va": "center", "in_layout": False}
-    ax.text(0.01, row, "; ".join(texts), color=MUTED, fontsize=7, **place)
+    place, text = ax.get_yaxis_transform(), "; ".join(texts)
+    ax.text(0.01, row, text, transform=place, va="center", color=MUTED, fontsize=7, in_layout=False)
 
 
 def _interval(ax: Axes, row: float, estimate: Estimate, colour: str, hollow: bool = False) -> None:

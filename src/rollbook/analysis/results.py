@@ -78,6 +78,11 @@ class GroupResult:
         return any(run.curve.x[-1] * (1 - SLACK) > self.end for run in self.runs)
 
     @property
+    def series(self) -> list[RunSeries]:
+        """Of the scored runs, then of the others."""
+        return [run.series for run in self.runs] + [each.series for each in self.unscored]
+
+    @property
     def drawn(self) -> list[RunResult]:
         """Every run that has a curve."""
         return [*self.runs, *(each.so_far for each in self.unscored if each.so_far)]

@@ -125,7 +125,7 @@ def progress_table(results: Results, panel: PanelResult) -> Table:
     decimals, rows = _decimals(panel), []
     for group in panel.groups:
         found = {result.series: result for result in group.drawn}
-        for series in (each.series for each in [*group.runs, *group.unscored]):
+        for series in group.series:
             if not series.run.finished:
                 far = results.measure.place(series.end) if series in found else "no episodes"
                 score = f"{found[series].latest:,.{decimals}f}" if series in found else "none"

@@ -70,6 +70,9 @@ def test_a_run_that_stopped_at_its_target_keeps_its_last_score(budget):
     (group,) = groups("runs")
     assert (group["end"], group["mean"], group["curve"]["mean"][-1]) == (40, 30, 30)
     assert group["caveats"] == ["1 stopped early"]
+    until = rb.compare("runs", until=30)
+    assert len(until.runs) == (3 if budget else 2)
+    assert budget or "Left out 0: ended before step 30" in texts(until.figure("scores"))
 
 
 def test_finished_runs_with_other_budgets_are_scored_at_one_step_and_drawn_whole():

@@ -28,6 +28,7 @@ def as_json(results: Results) -> dict[str, Any]:
                 _group(panel, group, measure) for panel in results.panels for group in panel.groups
             ],
             "aggregate": results.aggregate and _aggregate(results.aggregate, measure),
+            "left_out": results.left_out,
             "notes": results.notes,
         }
     )

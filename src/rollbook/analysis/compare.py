@@ -135,7 +135,7 @@ def compare(
     pointless = measure.evaluations and len(settings) == 1 and given is None
     across = None if pointless else aggregate(panels, list(settings), given)
     notes = notes_on(panels, across, grouping, left_out, measure)
-    comparison = Comparison(measure, settings, colours, panels, across, notes)
+    comparison = Comparison(measure, settings, colours, panels, across, left_out, notes)
     if out is not None:
         comparison.save(out, figure)
     return comparison
@@ -228,14 +228,13 @@ def _score(
     for panel, groups in panels.items():
         everyone = [series for own in groups.values() for series in own]
         short = {s for s in everyone if until and s.count and s.end < until * (1 - SLACK)}
+        # A run that stopped at its target stays, or the best runs would be the ones to go.
+        dropped = {s for s in short if s.run.finished and not s.run.under_budget}
         if until and all(series in short or not series.count for series in everyone):
-            groups = {}
-        kept = {
-            label: [each for each in own if not (each in short and each.run.finished)]
-            for label, own in groups.items()
-        }
+            dropped = set(everyone)
+        kept = {label: [s for s in own if s not in dropped] for label, own in groups.items()}
         result = score_panel(panel, {k: own for k, own in kept.items() if own}, measure, until)
-        found = {series for group in result.groups for series in group.series}
+        found = {series for group in result.groups if result.runs for series in group.series}
         for series in everyone:
             where = f" on {panel.name}" * (measure.evaluations and len(panels) > 1)
             if series in found:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 
 from rollbook.analysis import plots, tables
-from rollbook.analysis.notes import caveats, run_counts
+from rollbook.analysis.notes import caveats, left_out_notes, run_counts
 from rollbook.analysis.plots import INK, MUTED, RULE
 from rollbook.analysis.results import GroupResult, PanelResult, Results
 from rollbook.text import counted, listed
@@ -82,7 +82,8 @@ def sheet(results: Results, names: Sequence[str], *, bare: bool = False) -> Shee
         if captioned:
             blocks.append(_paragraphs(captions[name][0], [captions[name][1]], width))
         blocks.append((name, "", _height(results, name)))
-    if not bare and (lines := _caveat_lines(results)):
+    lines = _caveat_lines(results) + left_out_notes(results.left_out) * (not captioned)
+    if lines and not bare:
         blocks.append(_paragraphs("", lines, width))
     if captioned and results.notes:
         blocks.append(_paragraphs("Notes", results.notes, width))

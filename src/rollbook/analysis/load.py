@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollbook.envs.identity import EnvIdentity
+from rollbook.episodes.agents import AGENTS
 from rollbook.episodes.table import RESERVED_NAMES, Array, Episodes, holds_text
 from rollbook.errors import InputError, NoRunError, unknown
 from rollbook.runs.evaluations import Curve, curves
@@ -313,7 +314,7 @@ def _samples(data: RunData, episodes: Episodes, measure: Measure) -> dict[str, S
     if metric not in episodes.rows:
         known = dict.fromkeys([RETURN, "length", *episodes.columns])
         raise UnusableError(str(unknown("column", metric, known)))
-    if holds_text(episodes[metric]):
+    if metric == AGENTS or holds_text(episodes[metric]):
         raise InputError(f"column {metric!r} holds text, and the metric must be a number")
     if measure.evaluations:  # The parts of one evaluation, as from several ranks, are one point.
         x = x[steps.searchsorted(steps, side="right") - 1]

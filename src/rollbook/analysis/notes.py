@@ -78,10 +78,7 @@ def notes_on(
         *_seeds(panels),
         *_intervals(panels),
         *(() if grouping.keys else _groups_of_one(panels, grouping)),
-        *(
-            f"Left out {listed(names)}: {why}."
-            for why, names in split(left_out, left_out.__getitem__).items()
-        ),
+        *left_out_notes(left_out),
         *(note for panel in panels for note in _ranges(panel, measure)),
         *_behind(panels),
         *_repeats(panels, grouping),
@@ -90,6 +87,11 @@ def notes_on(
         *_across_envs(panels, aggregate),
     ]
     return list(dict.fromkeys(notes))
+
+
+def left_out_notes(left_out: Mapping[str, str]) -> list[str]:
+    by_reason = split(left_out, left_out.__getitem__)
+    return [f"Left out {listed(names)}: {why}." for why, names in by_reason.items()]
 
 
 def _scored_groups(panels: Sequence[PanelResult]) -> dict[str, GroupResult]:
@@ -134,7 +136,7 @@ def _intervals(panels: Sequence[PanelResult]) -> Iterator[str]:
     if tied:
         count = min(tied.values())
         yield (
-            f"The runs of {listed(tied)} tie, so they give no interval. That is not certainty: "
+            f"No interval for {listed(tied)}, where all runs tie. That is not certainty: "
             f"{count} equal runs allow that up to {unseen_share(count):.0%} of seeds end otherwise."
         )
     sizes = [len(group.runs) for name, group in groups.items() if name not in tied]

@@ -162,6 +162,7 @@ class Results:
     colours: dict[str, int]  # By group, its place in a palette.
     panels: list[PanelResult]
     aggregate: Aggregate | None
+    left_out: dict[str, str]  # By run, why it is in no group.
     notes: list[str]
 
     @property

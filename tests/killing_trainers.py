@@ -1,6 +1,6 @@
 """Kills each trainer's example with SIGKILL, runs it again, and checks the run against the env.
 
-python tests/killing_trainers.py FOLDER sb3 sbx skrl torchrl rllib brax
+python tests/killing_trainers.py FOLDER sb3 sbx skrl torchrl rllib brax brax-sac
 """
 
 import importlib
@@ -35,12 +35,15 @@ SB3 += [("n_steps=128", "n_steps=128, n_epochs=1, learning_rate=lambda left: lef
 BRAX_KILL = """
 import counting_envs, time
 envs.register_environment("counter", counting_envs.brax_env)
-def kill(steps, *_):
+def save(path, steps, *rest, save=ppo.checkpoint.save):  # The kill comes just before a checkpoint.
     if steps == plan["kill_at"]:
         time.sleep(0.7)
         os.kill(os.getpid(), 9)
-settings |= {"num_evals": 5, "policy_params_fn": kill}
+    save(path, steps, *rest)
+ppo.checkpoint.save = save
 train ="""
+BRAX_SAC = [("\ntrain =", BRAX_KILL)]
+BRAX_SAC += [("agents.ppo", "agents.sac"), ('"num_minibatches": 4, "unroll_length": 8', "")]
 CASES = {
     "sb3": Case("stable_baselines3", ID, 2048, "runs/sb3/*.zip", 370, SB3, "176 steps"),
     "sbx": Case(
@@ -75,6 +78,7 @@ CASES = {
         ],
     ),
     "brax": Case(None, '"counter"', 8192, "", 6144, [("\ntrain =", BRAX_KILL)], "optimisers"),
+    "brax-sac": Case(None, '"counter"', 8192, "", 6144, BRAX_SAC, "critics"),
 }
 PRELUDE = """
 import json, os, witnessed
@@ -101,7 +105,7 @@ def attempt(name, case, kill_at):
 
 
 def check(name, case):
-    example = "with_sb3" if name == "sbx" else f"with_{name}"
+    example = "with_" + {"sbx": "sb3", "brax-sac": "brax"}.get(name, name)
     script = source(example, case.env, case.steps, changes=case.changes)
     Path("script.py").write_text(PRELUDE + script)
     if case.library:
@@ -122,7 +126,7 @@ def check(name, case):
         row for row in rows if row["reason"] == "superseded" and row["evaluation"] is None
     ]
     assert 0 < len(standing) < seen == len(standing) + len(superseded)
-    if name == "brax":  # The env pays t / 4 at its step t, so a length gives the return.
+    if "brax" in name:  # The env pays t / 4 at its step t, so a length gives the return.
         lengths = data.episodes.lengths
         assert data.episodes.returns.tolist() == (lengths * (lengths + 1) / 8).tolist()
         assert data.scalars["brax/eval/episode_reward"].steps.tolist() == [*range(0, 8193, 2048)]

@@ -364,7 +364,7 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from rollbook.integrations.rllib import callbacks, run_of
 config = PPOConfig().environment(MultiAgentCartPole, env_config={"num_agents": 1})
 config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *_, **__: "p")
-config.callbacks(callbacks("run"))
+config.callbacks(callbacks("teams"))
 config.env_runners(num_env_runners=1).training(train_batch_size_per_learner=200, num_epochs=1)
 algorithm = config.debugging(seed=0).build_algo()
 for _ in range(2):
@@ -376,22 +376,8 @@ for _ in range(90):  # Iterations are empty until the runner is back.
         break
     time.sleep(1)
 """
-
-
-@needs("ray")
-def test_rllib_teams_and_a_runner_that_is_killed():
-    in_loopback(RLLIB_TEAMS)
-    data = rb.read("run")
-    assert data.episodes.returns.tolist() == data.episodes.lengths.tolist()
-    assert data.books.balanced
-    assert data.books.clock >= 600
-    assert data.excluded.steps.tolist()[0] == 399
-    assert ["MultiEnv" in env.name for env in data.identity.envs] == [True], data.identity.envs
-
-
 RLLIB_CHECKPOINTS = """
-import loopback
-loopback.start_ray()
+algorithm.stop()
 from pathlib import Path
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -418,14 +404,32 @@ tune.Tuner("PPO", param_space=config.callbacks(callbacks()), run_config=where).f
 """
 
 
+@pytest.fixture(scope="module")
+def on_one_ray(tmp_path_factory):
+    """The folder of both scripts, which share a Ray, since that is slow to start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("rllib"))
+        in_loopback(RLLIB_TEAMS + RLLIB_CHECKPOINTS)
+    return folder
+
+
 @needs("ray")
-def test_rllib_resumes_from_a_checkpoint_and_closes_its_run_under_tune():
-    in_loopback(RLLIB_CHECKPOINTS)
-    data = rb.read("run")
+def test_rllib_teams_and_a_runner_that_is_killed(on_one_ray):
+    data = rb.read(on_one_ray / "teams")
+    assert data.episodes.returns.tolist() == data.episodes.lengths.tolist()
+    assert data.books.balanced
+    assert data.books.clock >= 600
+    assert data.excluded.steps.tolist()[0] == 399
+    assert ["MultiEnv" in env.name for env in data.identity.envs] == [True], data.identity.envs
+
+
+@needs("ray")
+def test_rllib_resumes_from_a_checkpoint_and_closes_its_run_under_tune(on_one_ray):
+    data = rb.read(on_one_ray / "run")
     assert data.table("iterations")["step"].to_pylist() == [200, 400, 600]
     assert (data.status, data.books.balanced, data.identity.changes) == ("finished", True, ())
     assert (set(data.episodes["attempt"]), set(data.evaluations.steps)) == ({0, 1}, {200})
-    (trial,) = map(rb.read, Path("tune").glob("*/PPO_*/rollbook"))
+    (trial,) = map(rb.read, on_one_ray.glob("tune/*/PPO_*/rollbook"))
     assert (trial.status, trial.books.clock) == ("finished", 400)
     assert trial.identity.differences(data.identity) == []
 

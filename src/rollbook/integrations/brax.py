@@ -2,7 +2,10 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +18,7 @@ from jax.experimental import io_callback
 
 from rollbook.envs.adapters.brax import AUTORESET, REPLACED, State, endings, is_known, reward_label
 from rollbook.envs.functional import read_traced
+from rollbook.envs.hooks import Hooks
 from rollbook.envs.identity import identify
 from rollbook.envs.tracing import Env
 from rollbook.envs.wrappers import walk
@@ -90,10 +94,9 @@ def resumable(
         (save_path,) = given.keys() & SAVE_PATHS
         root = Path(given[save_path] or RunFolder(path).checkpoints).absolute()
         checkpoint, state = _last_checkpoint(root, path, given["num_timesteps"])
-        settings = _settings_of(trainer.__module__, given) | _env_settings(
-            given["environment"], given
-        )
-        with reopen(path, settings, state) as run:
+        settings = _settings_of(trainer.__module__, given)
+        settings |= _env_settings(given["environment"], given)
+        with reopen(path, settings, state) as run, closing(Hooks()) as patches:
             done, folder = state["steps"] if state else 0, root / f"attempt-{run.attempt}"
 
             def progress(steps: int, metrics: Mapping[str, Any]) -> None:
@@ -102,16 +105,29 @@ def resumable(
                         file.write(json.dumps(trainer_state(run, steps=done + steps)).encode())
                 given["progress_fn"](done + steps, metrics)
 
-            changes = {save_path: str(folder)}
+            changes: dict[str, object] = {save_path: str(folder)}
             if state:
                 changes |= _the_rest(given, done) | {"restore_checkpoint_path": str(checkpoint)}
-                sac = ["the critics", "the temperature", "the replay buffer"]
-                note_lost(run, "the optimisers' state", *sac * ("max_replay_size" in given))
+                lost = ["the optimisers' state"]
+                if "max_replay_size" in given:
+                    lost += ["the critics", "the temperature", "the replay buffer"]
+                    changes["restore_checkpoint_path"] = None
+                    module = sys.modules[trainer.__module__]
+                    weights = module.checkpoint.load(str(checkpoint))
+                    patches.add(module, "_init_training_state", partial(_restored_sac, weights))
+                note_lost(run, *lost)
             wrap = given["wrap_env_fn"] or training.wrap
             own = _Hooks(lambda _: (run, 0), wrap, progress, columns, resumed=bool(state))
             return train(**given | changes | own.keywords())
 
     return call
+
+
+def _restored_sac(weights: Sequence[object], init: Callable[..., Any], **options: Any) -> object:
+    """SAC's own `restore_checkpoint_path` fails, as it does not copy the weights to the devices."""
+    devices = jax.local_devices()[: options["local_devices_to_use"]]
+    normaliser, policy = jax.device_put_replicated(tuple(weights[:2]), devices)
+    return init(**options).replace(normalizer_params=normaliser, policy_params=policy)
 
 
 def _last_checkpoint(

@@ -11,6 +11,7 @@ from rollbook.errors import RunExistsError
 from rollbook.runs.folder import PathLike, RunFolder, replacing
 from rollbook.runs.read import read
 from rollbook.runs.run import Run
+from rollbook.text import listed
 
 KEY = "rollbook"  # The state's name in a checkpoint.
 SAVED = "trainer_checkpoint.json"  # In a run's folder, once a checkpoint holds its state.
@@ -45,14 +46,15 @@ def reopen(path: PathLike, config: object, state: TrainerState | None, **options
     if not folder.manifest.exists():
         return Run(path, config, **options)
     data = read(path)
-    known = data.identity.code is not None  # Older versions did not note checkpoints.
-    if data.books.clock and (
-        data.status == "finished" or (folder.path / SAVED).exists() or not known
-    ):
+    is_old = data.identity.code is None  # Older versions put no state in checkpoints.
+    if data.status == "finished" or is_old or (folder.path / SAVED).exists():
+        advice = (
+            "reopen it with Run(path, resume=True)" if is_old else "load one of its checkpoints"
+        )
         found = "a checkpoint of another run" if state else "no checkpoint with the run's state"
         raise RunExistsError(
-            f"cannot resume {folder.path}, which has {data.books.clock:,} steps, from {found}; "
-            "load one of its own checkpoints, or choose another folder"
+            f"cannot resume {folder.path}, which has {data.state.step:,} steps, from {found}; "
+            f"{advice}, or choose another folder"
         )
     return Run(path, config, resume="restart", **options)
 
@@ -73,4 +75,4 @@ def goes_on_from(run: Run, state: TrainerState | None) -> bool:
 
 def note_lost(run: Run, *lost: str) -> None:
     if lost:
-        run.add_note(f"The resume at step {run.step:,} did not restore {', or '.join(lost)}.")
+        run.add_note(f"The resume at step {run.step:,} did not restore {listed(lost)}.")

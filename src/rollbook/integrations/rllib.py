@@ -79,9 +79,9 @@ class Parcel(NamedTuple):
     number: int
     worker: int
     reward: Reward
-    env: EnvIdentity
-    weights: str | None  # A digest, in evaluations.
     steps: list[Any]  # Per env: [step, (score, terminated, over, start)]
+    env: EnvIdentity | None = None  # RLlib's checkpoints hold parcels, and older ones have no env.
+    weights: str | None = None  # A digest, in evaluations.
 
 
 class _Sealed:
@@ -157,7 +157,7 @@ class _Callback(RLlibCallback):  # type: ignore[misc]
         if env_runner.config.in_evaluation and (module := env_runner.module) is not None:
             weights = weights_digest(module.get_state(inference_only=True))
         worker = env_runner.worker_index or 0
-        parcel = Parcel(self._runner, self._sent, worker, reward, self._env, weights, steps)
+        parcel = Parcel(self._runner, self._sent, worker, reward, steps, self._env, weights)
         metrics_logger.log_value(STEPS, _Sealed(parcel), reduce="item_series")
         self._steps, self._sent = [[] for _ in steps], self._sent + 1
 
@@ -199,6 +199,11 @@ class _Driver:
             buffer = self._algorithm.local_replay_buffer
             if goes_on_from(run, self._state) and buffer is not None and not len(buffer):
                 note_lost(run, "the replay buffer")
+            if self._state is None and run.step not in (0, self._sampled):
+                run.add_note(
+                    f"At step {run.step:,}, training went on from a checkpoint of step "
+                    f"{self._sampled:,}, which did not hold the run's state."
+                )
             self._record_evaluations()
         return self._run
 
@@ -226,8 +231,11 @@ class _Driver:
         state = get_state(*arguments, **options)
         if not (arguments or options.get("components")):
             is_open = self._run is not None and not self._run.closed
-            state[KEY] = json.dumps(trainer_state(self.run) if is_open else self._state)
+            state[KEY] = json.dumps(self._taken(saved=True) if is_open else self._state)
         return state
+
+    def _taken(self, *, saved: bool) -> TrainerState:
+        return trainer_state(self.run, saved=saved, received=dict(self._received))
 
     def _set_state(self, set_state: Callable[[Any], None], state: Mapping[str, Any]) -> None:
         set_state(state)
@@ -236,6 +244,8 @@ class _Driver:
             return
         self._loaded, self._state = True, json.loads(state.get(KEY, "null"))
         self._evaluations.clear()
+        # The checkpoint's metrics hold parcels that have been counted.
+        self._received = (self._state["received"] if self._state else {}) | self._received
         if (run := self._run) is not None:
             # The next iteration goes back to the checkpoint, or on from here if that is another's.
             if run.closed or is_state_of(run.path, self._state):
@@ -258,9 +268,7 @@ class _Driver:
         self._record_evaluations()
         self.run.log(dict(numbers_in(result.get("learners", {}), "learners/")))
         result["rollbook"] = self.run.end_iteration().to_dict()
-        self._state = trainer_state(
-            self.run, saved=False
-        )  # For a checkpoint after the run's close.
+        self._state = self._taken(saved=False)  # For a checkpoint after the run's close.
 
     def end_evaluation(self, metrics: Mapping[str, Any]) -> None:
         algorithm = self._algorithm
@@ -295,6 +303,7 @@ class _Driver:
         parcels = {each.parcel[:2]: each.parcel for each in sealed if isinstance(each, _Sealed)}
         received = self._received
         new = [each for each in parcels.values() if each.number >= received.get(each.runner, 0)]
+        new = [each for each in new if each.env]
         return sorted(new, key=lambda each: (each.runner not in received, each.number))
 
     def _count_training(self, found: Any) -> None:

@@ -245,7 +245,8 @@ class _Values:
         own = is_users_class(kind)
         name = self._code(kind) if own else kind.__name__
         if fields is None and (kind.__module__.startswith("numpy.random") or _is_live(value)):
-            return f"<{name}>"
+            # A wrapper's closure holds the env beneath it, which may be any recorder.
+            return "<env>" if hasattr(kind, "reset") and not own else f"<{name}>"
         if any(base.__module__.startswith("torch.nn.") for base in kind.__mro__):
             return " ".join(str(value).split()).replace(kind.__name__, name, 1)  # Not its weights.
         if kind.__module__.startswith(("gymnasium.spaces", "gym.spaces")):

@@ -316,6 +316,7 @@ class Construction:
     kept: dict[str, str] = field(default_factory=dict)  # The parameter that it holds as it came.
     literals: dict[str, object] = field(default_factory=dict)
     sources: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    rebound: set[str] = field(default_factory=set)  # Parameters that a constructor assigns to.
     catch_alls: set[str] = field(default_factory=set)  # Parameters such as `**kwargs`.
     by_user: set[str] = field(default_factory=set)  # Those that the user's own code sets.
 
@@ -344,6 +345,7 @@ def construction_of(kind: type) -> Construction:
         flow.sources.update({f".{name}": set(each) for name, each in found.sources.items()})
         flow.follow(node.body)
         _note_attributes(found, flow, defaults, is_users_file(code.co_filename))
+        found.rebound |= defaults.keys() & flow.values.keys()
         read = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
         own = (read & defaults.keys()) - (flow.passed_up - {*found.kept.values()})
         found.defaults |= {

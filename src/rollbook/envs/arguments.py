@@ -58,6 +58,8 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
     names = [name for name in own if name not in state and not _is_plumbing(name)]
     kept = {made.kept[name]: own[name] for name in names if name in made.kept}
     lost = {name for name in made.defaults.keys() - kept.keys() if not _is_plumbing(name)}
+    if trusted is not None:  # A function that a library hands to its own base class is no argument.
+        kept = {name: each for name, each in kept.items() if not callable(each)}
     given = _unusual(kind, {**(trusted or {}), **kept})
     derived: dict[str, JSON] = {}
     unknown = set() if trusted is not None else set(lost)
@@ -87,7 +89,7 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
     given |= _unusual(kind, unseen)
     if declared is not None:
         unknown.clear()
-    inherited = made.defaults.keys() - _parameters(kind).keys() - set(declared or ())
+    inherited = (made.defaults.keys() - _parameters(kind).keys() | made.rebound) - set(declared or ())
     return Arguments(dict(sorted(given.items())), derived, frozenset(unknown), frozenset(inherited))
 
 

@@ -331,7 +331,7 @@ def _registered(kind: type, given: Description) -> Any:
         spec
         for spec in gymnasium.registry.values()
         if path in (spec.entry_point, spec.vector_entry_point)
-        and all(given.get(key) == value for key, value in spec.kwargs.items())
+        and all(given.get(key) == value for key, value in changed_from({}, spec.kwargs).items())
     ]
     return max(specs, key=lambda spec: (len(spec.kwargs), spec.version or 0), default=None)
 

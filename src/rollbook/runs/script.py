@@ -100,13 +100,15 @@ def _script_digests() -> tuple[dict[str, str], list[str]]:
     else:
         return {}, []
     modules = _users_modules()
-    reached = _reached(script, modules, top.f_code if top else None, as_script=True)
+    reached = _reached(script, modules, top.f_code if top else None)
     digests = _digests(reached, script)
     for file, module in modules.items():  # Those that a config file names, say.
         plain = type(getattr(module, "__loader__", None)) is SourceFileLoader
         if file not in reached and plain and not is_named_file(module):
-            parts = _reached(file, modules, None, as_script=False).values()
-            digests[_short_name(file)] = json_digest([[s.digest for s in each] for each in parts])
+            # It may use definitions that the script does not, in the files that both import.
+            shared = (each for each in _read(file, module, None, False).imports if each in reached)
+            whole = (_read(each, modules.get(each), None, False) for each in (file, *shared))
+            digests[_short_name(file)] = json_digest([s.digest for f in whole for s in f.statements])
     # Of two files with one name, neither can be set against another run's.
     names = Counter(map(_short_name, {*modules, *reached} - {script}))
     return {name: each for name, each in digests.items() if names[name] < 2}, [script]
@@ -151,10 +153,10 @@ def _digests(reached: dict[str, list[_Statement]], script: str) -> dict[str, str
 
 
 def _reached(
-    start: str, modules: dict[str, ModuleType], code: CodeType | None, *, as_script: bool
+    start: str, modules: dict[str, ModuleType], code: CodeType | None
 ) -> dict[str, list[_Statement]]:
     """The statements of a file and of those that it imports, less definitions that none names."""
-    files = {start: _read(start, modules.get(start), code, as_script)}
+    files = {start: _read(start, modules.get(start), code, True)}
     waiting = list(files[start].imports)
     while waiting:
         if (file := waiting.pop(0)) not in files:

@@ -45,6 +45,7 @@ path = "runs/first"
 def main(total_timesteps=100, env="CartPole-v1"):
     return lambda: Run(path, resume=False), helper.gain(lr)
 main()
+data = dict(path="data/easy")
 found = describe_code(None)["digests"]
 """
 
@@ -60,7 +61,7 @@ def project(monkeypatch):
         folder.mkdir()
         for name, text in files.items():
             (folder / f"{name}.py").write_text(text.replace(*edit))
-            monkeypatch.delitem(sys.modules, name, raising=False)
+            sys.modules.pop(name, None)
         monkeypatch.syspath_prepend(folder)
         return folder
 
@@ -102,6 +103,7 @@ def test_a_function_is_known_by_what_it_reaches(edit, matters, project):
         (("ABCDEFGHIJ0123", "ABCDEFGHIJ4567"), []),
         (("main()\n", "import os\nmain()  # Go.\nprint(f'{lr}')\n"), []),
         (("return 2", "return 5"), []),
+        (('"data/easy"', '"data/hard"'), ["the script"]),
         (("0.01", "0.02"), ["the script"]),
         (("main()\n", "print(main(), main())\n"), ["the script"]),
         (("x + 1", "x - 1"), ["helper.py"]),
@@ -121,7 +123,7 @@ def test_digests_are_the_same_on_every_python(project):
     folder = project(mine=MINE, train=SCRIPT, helper=HELPER)
     found = runpy.run_path(str(folder / "train.py"), run_name="__main__")["found"]
     found = found["the script"], code_digest(__import__("mine").algorithm).digest
-    assert found == ("89c594eb29e83d20", "5d52d59c7f6a592a")
+    assert found == ("8bcc9f8a77caaa44", "5d52d59c7f6a592a")
 
 
 @pytest.mark.parametrize("edit", [("x + 1", "x * 1000"), ("STEP = 1", "STEP = 1000")])
@@ -141,16 +143,30 @@ def test_a_file_that_is_edited_after_its_import_is_not_taken_for_what_runs(edit,
 
 
 def test_a_notebook_is_known_by_its_cell_and_what_that_uses(monkeypatch):
-    def digests(*cells):
+    def digests(*cells, last="results.append(act(1))"):
         main = ModuleType("__main__")
         monkeypatch.setitem(sys.modules, "__main__", main)
         main.describe_code = describe_code
-        for cell in (*cells, "results.append(act(1))\nfound = describe_code(None)"):
+        for cell in (*cells, f"{last}\nfound = describe_code(None)"):
             name = f"<cell-{hash(cell)}>"
             monkeypatch.setitem(linecache.cache, name, (0, None, cell.splitlines(True), name))
             exec(compile(cell, name, "exec"), vars(main))
         return main.found["digests"]
 
+    def call(text):
+        return digests(
+            "results, act = [], abs", "def train(path, seed, lr): lambda: Run(path)", last=text
+        )
+
+    assert (
+        call("train('runs/a', 1, 3)")
+        == call("train('runs/b', 2, 3)")
+        != call("train('runs/a', 1, 4)")
+    )
+    assert call("for i in [0]: train(f'a/{i}', i, 3)") == call(
+        "for i in [1]: train(f'b/{i}', i, 3)"
+    )
+    assert call("for i in [0]: train('a', i, i)") != call("for i in [1]: train('a', i, i)")
     first = digests("results, scale = [], 2", "def act(x): return x * scale")
     assert first == digests(
         "results, scale = [5], 2", "def act(x):\n  return x * scale  # Up.", "a = 1"

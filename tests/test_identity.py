@@ -54,7 +54,7 @@ def ignore_wrappers(patch):
 
 
 def count_seed_literals(patch):
-    patch.setattr(script, "_blank_bookkeeping", lambda _: None)
+    patch.setattr(script, "blank_bookkeeping", lambda *_: None)
 
 
 def ignore_the_script(patch):

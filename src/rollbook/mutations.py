@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from rollbook.sources import (
     DEFINITIONS,
@@ -97,10 +97,10 @@ def changed_paths(tree: ast.AST) -> Iterator[list[str]]:
     changed: list[ast.AST] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Assign):
-            pairs = [pair for target in node.targets for pair in _paired(target, node.value)]
+            pairs = [pair for target in node.targets for pair in paired(target, node.value)]
         elif isinstance(node, ast.For | ast.comprehension):
             wrapped = node.iter.args if isinstance(node.iter, ast.Call) else []
-            pairs = [p for each in (node.iter, *wrapped) for p in _paired(node.target, each)]
+            pairs = [p for each in (node.iter, *wrapped) for p in paired(node.target, each)]
         else:
             pairs = []
         for target, value in pairs:
@@ -135,15 +135,15 @@ def _path(node: ast.AST) -> list[str]:
     return [node.id if isinstance(node, ast.Name) else ""]
 
 
-def _paired(target: ast.AST, value: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+def paired(target: ast.AST, value: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
     if not isinstance(target, ast.Tuple | ast.List):
         yield target, value
     elif isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(target.elts):
         for pair in zip(target.elts, value.elts, strict=True):
-            yield from _paired(*pair)
+            yield from paired(*pair)
     else:
         for each in target.elts:
-            yield from _paired(each, ast.Starred(value))
+            yield from paired(each, ast.Starred(cast(ast.expr, value)))
 
 
 class _Flow:
@@ -167,7 +167,7 @@ class _Flow:
                 )
                 inner = context | self._of(head) if head else context
                 for target, _ in (
-                    _paired(node.target, node.iter) if isinstance(node, ast.For) else ()
+                    paired(node.target, node.iter) if isinstance(node, ast.For) else ()
                 ):
                     self._assign(target, None, inner)
                 for part in ("body", "cases", "handlers", "orelse", "finalbody"):
@@ -187,7 +187,7 @@ class _Flow:
                 self._assign(changed, None, given)
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            pairs = [pair for target in targets for pair in _paired(target, node.value)]
+            pairs = [pair for target in targets for pair in paired(target, node.value)]
             for (target, value), sources in [(pair, self._of(pair[1])) for pair in pairs]:
                 whole = not context and not isinstance(node, ast.AugAssign)
                 self._assign(target, value if whole else None, context | sources)
@@ -329,17 +329,16 @@ def construction_of(kind: type) -> Construction:
     found, methods = Construction(), methods_of(kind)
     for function in (f for name in CONSTRUCTORS for f in reversed(methods.get(name, ()))):
         code = code_of(function)
-        this, *names = [*inspect.signature(function, follow_wrapped=False).parameters.values()] or [
-            None
-        ]
+        parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        names = parameters[1:]
         defaults = {each.name: each.default for each in names}
         found.catch_alls |= {each.name for each in names if each.kind is each.VAR_KEYWORD}
-        if (node := node_of(code)) is None or isinstance(node, ast.Lambda) or this is None:
+        if (node := node_of(code)) is None or isinstance(node, ast.Lambda) or not parameters:
             # With no source, as in a dataclass, an attribute is known by its parameter's name.
             found.kept |= {f"{prefix}{name}": name for name in defaults for prefix in ("", "_")}
             found.defaults |= defaults
             continue
-        flow = _Flow(function.__globals__, kind, this.name)
+        flow = _Flow(function.__globals__, kind, parameters[0].name)
         flow.sources.update({name: {VOLATILE if is_seed(name) else name} for name in defaults})
         flow.counters = effects_of(code).others
         flow.sources.update({f".{name}": set(each) for name, each in found.sources.items()})
@@ -371,4 +370,4 @@ def _note_attributes(
             found.kept[name] = value.id
         elif value is not None:
             with suppress(ValueError, TypeError):
-                found.literals[name] = ast.literal_eval(value)  # type: ignore[arg-type]
+                found.literals[name] = ast.literal_eval(value)

@@ -44,12 +44,14 @@ class Arguments(NamedTuple):
 
 def effects_of_stepping(layer: object, called: Names = frozenset()) -> Effects:
     """`called` has the names that the wrappers around it mention."""
-    return reached_effects(layer.__class__, _CALLS | called)
+    kind: type = layer.__class__
+    return reached_effects(kind, _CALLS | called)
 
 
 def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] | None) -> Arguments:
     """`declared` are the keywords of its constructor, where a record says what they were."""
-    kind, own = layer.__class__, getattr(layer, "__dict__", {})
+    kind: type = layer.__class__
+    own = getattr(layer, "__dict__", {})
     made, effects = construction_of(kind), effects_of_stepping(layer, above.mentions)
     # The user's classes are always read the same way, so that a record makes no difference.
     declared = _recorded(layer, declared)
@@ -89,11 +91,12 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
     given |= _unusual(kind, unseen)
     if declared is not None:
         unknown.clear()
-    inherited = (made.defaults.keys() - _parameters(kind).keys() | made.rebound) - set(declared or ())
+    inherited = (made.defaults.keys() - _parameters(kind).keys()) | made.rebound
+    inherited -= set(declared or ())
     return Arguments(dict(sorted(given.items())), derived, frozenset(unknown), frozenset(inherited))
 
 
-def is_reached_into(env: object, mentions: Names) -> bool:
+def is_reached_into(env: Any, mentions: Names) -> bool:
     """Whether code with these names may have changed what the env's arguments do not show."""
     own = getattr(env, "__dict__", {})
     parts = {name for name in mentions & own.keys() if not _is_constant(own[name])}
@@ -101,7 +104,7 @@ def is_reached_into(env: object, mentions: Names) -> bool:
     return any(not (_is_plumbing(name) or name.endswith("_space")) for name in parts | setters)
 
 
-def _recorded(layer: object, declared: Mapping[str, object] | None) -> dict[str, object] | None:
+def _recorded(layer: Any, declared: Mapping[str, object] | None) -> dict[str, object] | None:
     """Gymnasium's wrappers and `EzPickle` keep their arguments."""
     own = getattr(layer, "__dict__", {})
     if declared is not None:

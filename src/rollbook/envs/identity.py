@@ -34,6 +34,7 @@ from rollbook.envs.wrappers import (
     action_repeat,
     author,
     comes_from,
+    is_from_gym,
     is_instance,
     is_neutral,
     is_recorder,
@@ -62,6 +63,7 @@ _IGNORED = {
     *("TimeLimitWrapper", "GymEnv", "GymWrapper", "SerialEnv", "TransformedEnv"),
 }
 _IGNORED_PACKAGES = "rollbook", "skrl", "shimmy"
+_OFTEN_FROM_SOURCE = "isaaclab_rl", "mjlab", "mani_skill", "stable_baselines3", "pufferlib"
 _NORMALISERS = {"NormalizeReward", "VecNormalize", "FlattenObservationWrapper", "ObservationNorm"}
 _RENAMED = {"FrameStack": "FrameStackObservation", "GrayScaleObservation": "GrayscaleObservation"}
 _RENAMED |= {"num_stack": "stack_size", "f": "func"}
@@ -253,7 +255,7 @@ def _describe_base(env: Any, known: Known, above: Effects) -> Description:
         makers = zip(own["create_env_fn"], own["create_env_kwargs"], strict=True)
         made = {json_digest(compared_value(list(each))) for each in makers}
         return {"name": library_name(kind), "made_by": json_digest(sorted(made))}
-    spec = own.get("spec")
+    spec: Any = own.get("spec")
     if not hasattr(spec, "entry_point") or spec.id.startswith("rllib-"):  # RLlib's ids say nothing.
         spec = None
     declared = known.keywords if spec is None else getattr(spec, "kwargs", None)
@@ -410,7 +412,8 @@ def _is_ignored(wrapper: object) -> bool:
         "DoubleToFloat",
     ):
         return True
-    return package in _IGNORED_PACKAGES or (name in _IGNORED and not is_users_class(kind))
+    is_librarys = package in _OFTEN_FROM_SOURCE or not is_users_class(kind)
+    return package in _IGNORED_PACKAGES or (name in _IGNORED and is_librarys)
 
 
 def _keeps_the_score(wrapper: object) -> bool:
@@ -425,6 +428,8 @@ def _keeps_the_score(wrapper: object) -> bool:
 
 
 def _describe_wrapper(wrapper: object, above: Effects, known: Known) -> str:
+    if is_from_gym(wrapper, "VectorWrapper"):  # Some only apply a single env's wrapper.
+        wrapper = vars(wrapper).get("wrapper", wrapper)
     kind = wrapper.__class__
     arguments, code = arguments_of(wrapper, above, None), code_digest(kind)
     given = {_RENAMED.get(key, key): value for key, value in arguments.given.items()}

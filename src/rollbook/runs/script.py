@@ -11,7 +11,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -19,14 +19,13 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from rollbook.digests import code_digest, compared_value, json_digest
-from rollbook.masking import masked, masked_text
 from rollbook.mutations import changed_paths, functions_in, is_seed
 from rollbook.references import is_named_file
 from rollbook.reloading import edited_since_compiled
+from rollbook.runs.literals import blank_bookkeeping, is_env_id, take_literals
 from rollbook.sources import (
     DEFINITIONS,
     bytecode_digest,
-    called_name,
     digest_of,
     effective_nodes,
     imported_files,
@@ -44,23 +43,7 @@ SCRIPT = "the script"
 ENV_LITERALS = "the script's env ids"
 BUDGET_LITERALS = "the script's step budget"
 
-_ENV_ID = re.compile(r"([\w.-]+/)?[\w.-]+-v\d+")
-_BUDGET = re.compile(r"total_(env_)?(time)?(steps|frames)|(num|max)_timesteps", re.IGNORECASE)
-_SEEDING = {"manual_seed", "manual_seed_all", "default_rng", "RandomState", "Random", "PRNGKey"}
-_SEEDING |= {"seed", "set_seed", "set_random_seed", "seed_everything", "SeedSequence"}
-_OPEN_A_RUN = {"Run", "RollbookCallback"}
-_RUN_OPTIONS = {"path", "run", "resume", "tensorboard", "sinks", "progress"}
-_WRITE_FILES = {"save", "savefig", "savez", "to_csv", "makedirs", "SummaryWriter"}
-_LOGGING_OPTIONS = {"verbose", "progress_bar", "tensorboard_log", "tb_log_name", "save_path"}
-_LOOK_UP_NAMES = {
-    "globals",
-    "locals",
-    "eval",
-    "exec",
-    "getmembers",
-    "__subclasses__",
-    "import_module",
-}
+_LOOK_UP_NAMES = {"globals", "locals", "eval", "exec", "getmembers", "import_module"}
 _ANY_NAME = "*"
 
 
@@ -108,7 +91,9 @@ def _script_digests() -> tuple[dict[str, str], list[str]]:
             # It may use definitions that the script does not, in the files that both import.
             shared = (each for each in _read(file, module, None, False).imports if each in reached)
             whole = (_read(each, modules.get(each), None, False) for each in (file, *shared))
-            digests[_short_name(file)] = json_digest([s.digest for f in whole for s in f.statements])
+            digests[_short_name(file)] = json_digest(
+                [s.digest for f in whole for s in f.statements]
+            )
     # Of two files with one name, neither can be set against another run's.
     names = Counter(map(_short_name, {*modules, *reached} - {script}))
     return {name: each for name, each in digests.items() if names[name] < 2}, [script]
@@ -124,7 +109,7 @@ def _users_frames() -> list[FrameType]:
 
 
 def _users_modules() -> dict[str, ModuleType]:
-    found = {}
+    found: dict[str, ModuleType] = {}
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if isinstance(file, str) and file.endswith(".py") and is_users_file(file):
@@ -193,7 +178,9 @@ def _read(file: str, module: ModuleType | None, code: CodeType | None, as_script
                 [_opaque(live.digest if live else json_digest(_constants(module)))], imports
             )
         else:
-            found = _File(list(_statements(tree, as_script)), imports)
+            found = _File(
+                list(_statements(tree, getattr(module, "__dict__", {}), as_script)), imports
+            )
         _files[file, as_script] = version, found
     return found
 
@@ -236,9 +223,9 @@ def _cell_digests(frame: FrameType) -> dict[str, str]:
     scope, tree = frame.f_globals, parsed(text_of(frame.f_code.co_filename))
     if tree is None or not tree.body:  # It was typed in or piped, and Python kept no source.
         statements = [_opaque(bytecode_digest(frame.f_code))]
-        free = {name for name in frame.f_code.co_names if isinstance(scope.get(name), FunctionType)}
+        free = {n for n in frame.f_code.co_names if isinstance(scope.get(n), FunctionType)}
     else:
-        statements = list(_statements(tree, True))
+        statements = list(_statements(tree, scope, True))
         names = [node for node in effective_nodes(tree) if isinstance(node, ast.Name)]
         free = {node.id for node in names} - {path[0] for path in changed_paths(tree)}
         free -= {node.id for node in names if not isinstance(node.ctx, ast.Load)}
@@ -251,17 +238,19 @@ def _cell_digests(frame: FrameType) -> dict[str, str]:
                 vars(value) if is_users_file(getattr(value, "__file__", None) or "<frozen>") else {}
             )
             used[name] = {key: own[key] for key in sorted(mentioned & own.keys())}
-        elif not (isinstance(value, str) and _ENV_ID.fullmatch(value)):
+        elif not is_env_id(value):
             used[name] = value
         else:
-            statements.append(_Statement("", frozenset(), frozenset(), [value], []))
+            statements.append(_Statement("", frozenset(), frozenset(), [str(value)], []))
     found = code_digest(used)
     earlier = found.digest if found else json_digest(compared_value(used))
     return _digests({"": statements}, "") | {"the notebook's earlier cells": earlier}
 
 
-def _statements(tree: ast.Module, as_script: bool) -> Iterator[_Statement]:
-    _blank_bookkeeping(tree)
+def _statements(
+    tree: ast.Module, scope: Mapping[str, object], as_script: bool
+) -> Iterator[_Statement]:
+    blank_bookkeeping(tree, scope)
     for node in tree.body:
         is_main = isinstance(node, ast.If) and normal_form(node.test).count("'__main__'")
         if (is_main and not as_script) or normal_form([node]) == "[]":
@@ -277,7 +266,7 @@ def _statements(tree: ast.Module, as_script: bool) -> Iterator[_Statement]:
                         "", frozenset([f"*{alias.asname}"]), frozenset([f"*{last}"]), [], []
                     )
             continue
-        env_ids, budgets = _take_literals(node)
+        env_ids, budgets = take_literals(node)
         mentions = frozenset(_mentions(node))
         yield _Statement(digest_of(normal_form(node)), _defines(node), mentions, env_ids, budgets)
 
@@ -309,102 +298,6 @@ def _mentions(tree: ast.AST) -> Iterator[str]:
             yield from re.findall(r"\w+", node.value[:200])  # As in "envs:Maze".
         elif isinstance(node, ast.Subscript) and ast.unparse(node.value) == "sys.modules":
             yield _ANY_NAME
-
-
-def _named_values(tree: ast.AST) -> Iterator[tuple[str, ast.AST]]:
-    """Each expression that the code gives a name to, in whatever way."""
-    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    parameters = {node.name: [each.arg for each in node.args.args] for node in functions}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Assign):
-            target, value = node.targets[0], node.value
-            pairs = zip(getattr(target, "elts", [target]), getattr(value, "elts", []), strict=False)
-            yield from ((last_name(each), part) for each, part in pairs if each is not target)
-            yield last_name(target), value
-        elif isinstance(node, ast.AnnAssign) and node.value:
-            yield last_name(node.target), node.value
-        elif isinstance(node, ast.For | ast.comprehension):
-            yield last_name(node.target), node.iter
-        elif isinstance(node, ast.keyword):
-            yield node.arg or "", node.value
-        elif isinstance(node, ast.Dict):
-            keys = (str(getattr(key, "value", "")) for key in node.keys)
-            yield from zip(keys, node.values, strict=True)
-        elif isinstance(node, ast.arguments):
-            yield from zip((a.arg for a in node.args[::-1]), node.defaults[::-1], strict=False)
-        elif isinstance(node, ast.Call) and node.args:
-            name = called_name(node)
-            if name == "add_argument":
-                flag = str(getattr(node.args[0], "value", "")).lstrip("-").replace("-", "_")
-                yield from ((flag, each.value) for each in node.keywords if each.arg == "default")
-            elif name in _SEEDING or ast.unparse(node.func).endswith("random.key"):
-                yield "seed", node.args[0]
-            elif name == "learn":
-                yield "total_timesteps", node.args[0]
-            elif isinstance(node.func, ast.Name):
-                yield from zip(parameters.get(name, ()), node.args, strict=False)
-
-
-def _is_numbers(node: ast.AST) -> bool:
-    """Whether it is `3`, `[0, 1]`, `range(5)` or the like."""
-    leaves = (each for each in ast.walk(node) if isinstance(each, ast.Name | ast.Constant))
-    return all(
-        each.id in ("range", "int", "list")
-        if isinstance(each, ast.Name)
-        else type(each.value) in (int, float)
-        for each in leaves
-    )
-
-
-def _blank(node: ast.AST) -> None:
-    """In place, so that its parent need not be known."""
-    vars(node).clear()
-    node.__class__ = ast.Constant
-    node.value = ...  # type: ignore[attr-defined]
-
-
-def _blank_bookkeeping(tree: ast.Module) -> None:
-    places: set[str] = set()
-    for call in [node for node in ast.walk(tree) if isinstance(node, ast.Call)]:
-        opens = called_name(call) in _OPEN_A_RUN
-        dropped = _LOGGING_OPTIONS | (_RUN_OPTIONS if opens else set())
-        path = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "path")]
-        call.keywords = [each for each in call.keywords if each.arg not in dropped]
-        if opens and path:
-            places |= {node.id for node in ast.walk(path[0]) if isinstance(node, ast.Name)}
-            call.args = call.args[1:]
-        elif called_name(call) in _WRITE_FILES:
-            call.args = [a for a in call.args if not isinstance(a, ast.Constant | ast.JoinedStr)]
-    read = {
-        n.id
-        for n in effective_nodes(tree)
-        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
-    }
-    for name, value in list(_named_values(tree)):
-        texts = [n for n in ast.walk(value) if isinstance(getattr(n, "value", None), str)]
-        if (is_seed(name) and _is_numbers(value)) or (name in places - read and is_pure(value)):
-            _blank(value)
-        elif name in places and any("/" in text.value for text in texts):  # type: ignore[attr-defined]
-            for text in texts:
-                _blank(text)
-        elif isinstance(value, ast.Constant) and isinstance(value.value, str):
-            value.value = masked({name: value.value})[name]  # Another token makes no other run.
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            node.value = masked_text(node.value)
-
-
-def _take_literals(statement: ast.AST) -> tuple[list[str], list[str]]:
-    """Its env ids and step budgets, which are blanked."""
-    constants = (node for node in effective_nodes(statement) if isinstance(node, ast.Constant))
-    env_ids = [node for node in constants if _ENV_ID.fullmatch(str(node.value))]
-    budgets = [
-        v for name, v in _named_values(statement) if _BUDGET.fullmatch(name) and _is_numbers(v)
-    ]
-    texts = list(map(normal_form, env_ids)), list(map(normal_form, budgets))
-    for node in (*env_ids, *budgets):
-        _blank(node)
-    return texts
 
 
 def git_commit(files: Sequence[str], digests: dict[str, str]) -> str | None:

@@ -80,7 +80,7 @@ def test_finished_runs_with_other_budgets_are_scored_at_one_step_and_drawn_whole
         make_run(f"runs/{steps}", np.arange(steps), steps=steps)
     short, long = groups("runs")
     assert (short["mean"], long["mean"], long["curve"]["mean"][-1]) == (18.5, 18.5, 78.5)
-    assert (short["caveats"], long["caveats"]) == ([], ["scored before its runs' end"])
+    assert (short["caveats"], long["caveats"]) == ([], ["trained on after the step that is scored"])
 
 
 def test_caveats_stand_beside_the_number_in_every_output():

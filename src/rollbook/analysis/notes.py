@@ -55,8 +55,9 @@ def caveats(groups: Sequence[GroupResult], measure: Measure, width: int | None =
         flags[short.rstrip(".")] = partial(_has_note, note)
 
     found = run_counts(groups, measure)
-    if measure.x == "steps" and any(group.goes_further for group in groups):
-        found.append("scored before its runs' end")
+    longer = (group.goes_further and not group.behind for group in groups)
+    if measure.x == "steps" and any(longer):
+        found.append("trained on after the step that is scored")
     found += (counted(count, f"{kind} episode") for kind, count in episodes.items() if count)
     everyone = len({result.run for result in results})
     for text, holds in flags.items():

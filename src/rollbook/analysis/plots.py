@@ -62,7 +62,7 @@ def curves(ax: Axes, results: Results, panel: PanelResult, pens: Pens) -> None:
         ax.axvline(panel.end, color=MUTED, linewidth=0.8, linestyle="--", zorder=1)
 
     drawn = [run for group in panel.groups for run in group.drawn]
-    end = max(panel.end, *(run.curve.x[-1] for run in drawn))
+    end = max(panel.end, *(run.curve_end for run in drawn))
     approximate = measure.counts == ENV_STEPS and any(r.run.origin.approximate_steps for r in drawn)
     steps = measure.axis + " (approximate)" * approximate
     ax.set_xlabel(steps if measure.x == "steps" else "wall time (s)")

@@ -52,10 +52,11 @@ def _section(results: Results, name: str) -> str:
     heading, caption = map(escape, tables.captions(results)[name])
     shown = []
     if name == "scores":
-        for panel in results.panels:
-            above = panel.name, panel.window
-            shown.append(_table(results, tables.scores_table(results, panel), above))
-            shown.append(_table(results, tables.progress_table(results, panel)))
+        for make, about in (tables.scores_table, ""), (tables.progress_table, "unfinished runs"):
+            parts = [(make(results, p), (p.name, about or p.window)) for p in results.panels]
+            # Parts of one table line up.
+            for _, alike in itertools.groupby(parts, lambda part: part[0].header):
+                shown.append(_framed("".join(_rows(results, *part) for part in alike)))
     elif name == "aggregate" and (aggregate := results.aggregate):
         scale = [[env, *(f"{x:,.6g}" for x in pair)] for env, pair in aggregate.reference.items()]
         shown = [
@@ -117,7 +118,15 @@ def _appendix(results: Results) -> str:
     )
 
 
-def _table(results: Results, table: Table, heading: tuple[str, str] | None = None) -> str:
+def _table(results: Results, table: Table) -> str:
+    return _framed(_rows(results, table))
+
+
+def _framed(rows: str) -> str:
+    return rows and f'<div class="table"><table>{rows}</table></div>'
+
+
+def _rows(results: Results, table: Table, heading: tuple[str, str] | None = None) -> str:
     """A heading stands in the first header cell, and a row's caveats right under its numbers."""
     if not table.rows:
         return ""
@@ -141,4 +150,4 @@ def _table(results: Results, table: Table, heading: tuple[str, str] | None = Non
         row("td", cells, caveats=beside)
         for cells, beside in itertools.zip_longest(table.rows, table.caveats)
     )
-    return f'<div class="table"><table>{row("th", table.header, first)}{body}</table></div>'
+    return f"<tbody>{row('th', table.header, first)}{body}</tbody>"

@@ -20,6 +20,7 @@ class Line(NamedTuple):
 class RunResult:
     series: RunSeries
     curve: Line  # As far as the run has come, which may be past the range that is scored.
+    curve_end: float  # Where the curve's last slice ends.
     covered: int  # The episodes, or logged means, behind the curve.
     final: Array  # The values of the final window's episodes, or the last logged mean.
     window: tuple[float, float]  # Where the first and the last of them ended.
@@ -75,7 +76,7 @@ class GroupResult:
     @property
     def goes_further(self) -> bool:
         """Whether some curve goes on past the range that is scored."""
-        return any(run.curve.x[-1] * (1 - SLACK) > self.end for run in self.runs)
+        return any(run.curve_end * (1 - SLACK) > self.end for run in self.runs)
 
     @property
     def series(self) -> list[RunSeries]:

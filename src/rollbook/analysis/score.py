@@ -160,6 +160,7 @@ def _score_run(
     return RunResult(
         series,
         curve,
+        float(edges[-1]),
         covered,
         values[first:count].copy(),
         (x[first].item(), x[count - 1].item()),

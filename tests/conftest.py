@@ -19,7 +19,7 @@ atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 SHARES = {
     "latest": "export off_policy on_policy pools project ranks reopening replay resume sweeps "
     "torchrl train trainers values video stored trust eval summary_writer env_state eval_envs "
-    "same_run",
+    "same_run identity sb3_runs sb3_evaluation",
     "pinned": "algorithms",
 }
 

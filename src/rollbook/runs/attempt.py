@@ -8,14 +8,13 @@ import os
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from numbers import Integral
 from pathlib import Path
 
 from rollbook.errors import InputError, RollbookError, RunExistsError
-from rollbook.masking import masked
 from rollbook.runs.compact import compact, stored_chunks
 from rollbook.runs.folder import PathLike, RunFolder
 from rollbook.runs.identity import describe_code
@@ -28,7 +27,6 @@ from rollbook.runs.manifest import (
     is_writing,
     new_manifest,
     package_versions,
-    plain_config,
     seeds_in,
     world_size_of,
     writers,
@@ -101,12 +99,12 @@ class RunAttempt:
             self._lock.release()
         self.folder.stop_following()
 
-    def add_config(self, settings: Mapping[str, object], step: int) -> Manifest:
+    def add_config(self, added: Manifest, step: int) -> Manifest:
         """Returns the whole config. `step` is 0 unless the attempt has rows under the old one."""
         with self._alone():
             if self.world_size > 1:
                 self.manifest = self.folder.read_manifest()
-            manifest, added = self.manifest, masked(plain_config(settings))
+            manifest = self.manifest
             own = manifest["config"].keys() - manifest.get("trainer_keys", ())
             added = {key: value for key, value in added.items() if key not in own}
             config: Manifest = manifest["config"] | added

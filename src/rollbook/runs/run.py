@@ -21,7 +21,7 @@ from rollbook.episodes.summary import Summary
 from rollbook.episodes.table import Episodes
 from rollbook.episodes.tracker import Tracker
 from rollbook.errors import InputError, unknown
-from rollbook.masking import masked_text, secrets_in
+from rollbook.masking import masked, masked_text, secrets_in
 from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs.attempt import RunAttempt
@@ -212,8 +212,9 @@ class Run(SummaryWriterMethods):
     def add_config(self, settings: Mapping[str, object]) -> None:
         """Store a trainer's settings in the config. Keys that you gave keep their values."""
         self._check_open()
-        self._secrets |= secrets_in(plain_config(settings))
-        self.config = self._attempt.add_config(settings, self.step * (self.step > self.first_step))
+        self._secrets |= secrets_in(added := plain_config(settings))
+        added = masked(added, self._secrets)
+        self.config = self._attempt.add_config(added, self.step * (self.step > self.first_step))
 
     def add_env(self, env: object) -> None:
         """Name an env that is trained in but cannot be tracked, as in a loop that is compiled."""

@@ -75,6 +75,10 @@ def project(monkeypatch):
     [
         (("    CALLS.append", '    """Words."""\n    print(x)  # More.\n    CALLS.append'), False),
         (("(x, beta=0.1,", "(\n    x: float,\n    beta: float = 1e-1,"), False),
+        (
+            ("    CALLS.append", "    assert x\n    if x > 9: raise OSError\n    CALLS.append"),
+            False,
+        ),
         (("seed=0", "seed=3"), False),
         (("return 1", "return 5"), False),
         (("return 2", "return 5"), False),

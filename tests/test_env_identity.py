@@ -18,7 +18,7 @@ from rollbook.envs.make import open_envs
 
 class Ten(gym.Env):
     observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
-    made = 0
+    made, broken = 0, False
 
     def __init__(self, n=10, r=1.0, size=3, fuel=5, seed=None, api_key=None):
         Ten.made += 1
@@ -36,6 +36,8 @@ class Ten(gym.Env):
         return 0, {}
 
     def step(self, action):
+        if self.broken:
+            raise OSError
         self.t, self.fuel = self.t + 1, self.fuel - 1
         return 0, self.r + self.wind, self.t >= self.n, False, {}
 
@@ -109,6 +111,8 @@ def test_an_own_env_is_the_same_whatever_its_state_seed_and_secrets(monkeypatch)
     assert found.name == "test_env_identity.py:Ten(r=100)"
     assert identify(gym.make("Ten-v0", **given)).digest == found.digest
     one(Gusts(Ten()), played(Gusts(Ten())))
+    monkeypatch.setattr(Ten, "broken", True)
+    assert identify(first) == found
 
 
 def test_envs_that_differ_are_other_tasks():

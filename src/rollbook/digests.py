@@ -95,8 +95,9 @@ def code_digest(code: object) -> CodeDigest | None:
     described = walk.of(code)
     if not walk.parts:
         return None
-    if walk.changed & walk.read:  # Some of the values that it took in are the code's own state.
-        walk = _Walk(frozenset(walk.changed))
+    # Some values that it took in may be the code's own state, or only for its prints and checks.
+    if (idle := walk.changed | (walk.named - walk.needed)) & walk.read:
+        walk = _Walk(frozenset(idle))
         described = walk.of(code)
     while isinstance(code, functools.partial):
         code = code.func
@@ -344,6 +345,8 @@ class _Walk(_Values):
         self.read: set[str] = set()
         self.changed: set[str] = set()
         self.mentions: set[str] = set()
+        self.named: set[str] = set()
+        self.needed: set[str] = set()  # Those of the names that are used outside prints and checks.
         self._state = state
         self._numbers: dict[object, int] = {}
 
@@ -378,13 +381,9 @@ class _Walk(_Values):
                     members[name] = functions
             elif not (name.startswith("__") or inspect.isdatadescriptor(member)):
                 members[name] = member
-        named = {
-            name
-            for key, member in members.items()
-            for function in functions_in(vars(kind)[key])
-            for name in function.__code__.co_names
-            if key not in _INCIDENTAL
-        }
+        own = (vars(kind)[name] for name in members.keys() - _INCIDENTAL)
+        codes = [code_of(function) for member in own for function in functions_in(member)]
+        named = {name for code in codes for name in _body(code).names}
         for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
             if field.default_factory is not dataclasses.MISSING:
                 members[field.name] = field.default_factory
@@ -401,6 +400,8 @@ class _Walk(_Values):
         body, effects = _body(code), effects_of(code)
         self.files.append(code.co_filename)
         is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
+        self.named |= effects.mentions
+        self.needed |= body.names
         self.mentions |= set() if is_method else body.names
         self.changed |= effects.others | {f".{name}" for name in effects.own}
         held = {name: value for name, value in closure_of(function).items() if name in body.names}

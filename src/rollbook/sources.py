@@ -30,6 +30,7 @@ _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores", "type_params",
 _IGNORED_FIELDS |= {"annotation", "simple"}
 _PURE_CALLS = {"len", "str", "repr", "round", "int", "float", "sum", "min", "max", "abs"}
 _PURE_CALLS |= {"mean", "std", "item", "format", "join", "summary", "time", "perf_counter"}
+_PURE_CALLS |= {"isinstance", "isnan", "isfinite", "any", "all", "contains", "exists"}
 # Files of Python, of installed libraries and of Rollbook itself are not the user's.
 _LIBRARY_FOLDERS = [
     Path(folder).resolve()
@@ -65,7 +66,7 @@ def is_users_module(name: str | None) -> bool:
 
 
 def normal_form(node: object) -> str:
-    """A tree as text, without its layout, docstrings, annotations and prints.
+    """A tree as text, without its layout, docstrings, annotations, prints and checks.
 
     `ast.dump` will not do, since its text changes from one Python to the next.
     """
@@ -86,15 +87,25 @@ def normal_form(node: object) -> str:
 
 
 def does_nothing(node: object) -> bool:
-    """Whether a statement is a docstring, `pass`, or a print of what is already worked out."""
+    """Whether a statement is a docstring, `pass`, a plain print, or a check that can only fail."""
     if isinstance(node, ast.If):
-        return is_pure(node.test) and all(map(does_nothing, node.body + node.orelse))
+        idle = all(does_nothing(each) or _fails(each) for each in node.body)
+        return idle and all(map(does_nothing, node.orelse)) and is_pure(node.test)
+    if isinstance(node, ast.Assert):
+        return is_pure(node)
     if not isinstance(node, ast.Expr):
         return isinstance(node, ast.Pass)
     value = node.value
     if isinstance(value, ast.Call) and getattr(value.func, "id", None) == "print":
         return all(map(is_pure, [*value.args, *value.keywords]))
     return isinstance(value, ast.Constant)
+
+
+def _fails(node: ast.stmt) -> bool:
+    if isinstance(node, ast.Raise):
+        return "Stop" not in last_name(getattr(node.exc, "func", node.exc))  # As StopIteration.
+    call = node.value if isinstance(node, ast.Expr) else None
+    return isinstance(call, ast.Call) and called_name(call) in ("kill", "_exit", "raise_signal")
 
 
 def is_pure(node: ast.AST) -> bool:

@@ -6,7 +6,7 @@ from toys import needs, needs_modes
 
 from rollbook.envs import scoring, track, vector_wrappers, wrappers
 from rollbook.envs.adapters import gymnasium as adapter
-from rollbook.episodes import step_cap
+from rollbook.episodes import loop_limit
 
 SETUPS, TOGETHER = 400, 50
 
@@ -54,7 +54,7 @@ def next_step_by_default(patch):
 
 
 def no_limit_of_the_loops_own(patch):
-    patch.setattr(step_cap.StepCap, "confirm", lambda *_: False)
+    patch.setattr(loop_limit.LoopLimit, "confirm", lambda *_: False)
 
 
 def resets_infos_ignored(patch):

@@ -384,9 +384,11 @@ class _Walk(_Values):
         own = (vars(kind)[name] for name in members.keys() - _INCIDENTAL)
         codes = [code_of(function) for member in own for function in functions_in(member)]
         named = {name for code in codes for name in _body(code).names}
-        for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
-            if field.default_factory is not dataclasses.MISSING:
-                members[field.name] = field.default_factory
+        for table in ("__dataclass_fields__", "__pydantic_fields__"):
+            for name, field in vars(kind).get(table, {}).items():
+                has_factory = field.default_factory not in (None, dataclasses.MISSING)
+                if has_factory or field.default is not dataclasses.MISSING:
+                    members[name] = field.default_factory if has_factory else field.default
         # `self.log.append(...)` changes the class's own list, but `self.level += 1` makes a copy.
         shared = {f".{name}" for name, each in vars(kind).items() if not isinstance(each, Hashable)}
         self.read |= shared

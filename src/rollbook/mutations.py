@@ -153,7 +153,7 @@ class _Flow:
         self.sources: dict[str, set[str]] = defaultdict(set)  # Attributes are under ".name".
         self.values: dict[str, list[ast.AST | None]] = defaultdict(list)
         self.passed_up: set[str] = set()  # To a base class's constructor.
-        self.counters: Names = frozenset()  # What outlives the block, and is changed by it.
+        self.unstable: Names = frozenset()  # More names of what is volatile, such as counters.
         self._scope, self._kind, self._this = scope, kind, this
 
     def follow(self, block: Sequence[ast.AST], context: frozenset[str] = frozenset()) -> None:
@@ -224,7 +224,7 @@ class _Flow:
                 mentions |= read
             elif isinstance(function := self._scope.get(key), FunctionType):
                 mentions |= _mentions_through_calls(function, set())
-        volatile = mentions & (_VOLATILE_NAMES | self.counters) or any(map(is_seed, mentions))
+        volatile = mentions & (_VOLATILE_NAMES | self.unstable) or any(map(is_seed, mentions))
         return frozenset(found | {VOLATILE} if volatile else found)
 
 
@@ -243,6 +243,7 @@ def global_definitions(function: FunctionType) -> tuple[Mapping[str, str], Names
     key = code_of(function), code_of(function).co_filename
     if key not in _globals:
         flow, mentions = _Flow(function.__globals__), effects_of(code_of(function)).mentions
+        flow.unstable = frozenset(["__file__"])  # A project's folder may have any name.
         assigned = function.__globals__.keys() & mentions
         flow.follow(
             [each for each in source_of(key[0]).tree.body if not isinstance(each, DEFINITIONS)]
@@ -340,7 +341,7 @@ def construction_of(kind: type) -> Construction:
             continue
         flow = _Flow(function.__globals__, kind, parameters[0].name)
         flow.sources.update({name: {VOLATILE if is_seed(name) else name} for name in defaults})
-        flow.counters = effects_of(code).others
+        flow.unstable = effects_of(code).others
         flow.sources.update({f".{name}": set(each) for name, each in found.sources.items()})
         flow.follow(node.body)
         _note_attributes(found, flow, defaults, is_users_file(code.co_filename))

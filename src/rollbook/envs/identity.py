@@ -250,7 +250,7 @@ def _members_of(batch: Any, known: Known, above: Effects) -> list[Description] |
 def _describe_base(env: Any, known: Known, above: Effects) -> Description:
     kind, own = env.__class__, getattr(env, "__dict__", {})
     if comes_from(env, "envpool"):
-        return _describe_pool(env)
+        return _describe_pool(env, known)
     if is_instance(env, "torchrl", "BatchedEnvBase"):  # Its envs are out of reach, in workers.
         makers = zip(own["create_env_fn"], own["create_env_kwargs"], strict=True)
         made = {json_digest(compared_value(list(each))) for each in makers}
@@ -306,14 +306,16 @@ def _with_arguments(found: Description, given: Description, *, preprocesses: boo
     return found | {"arguments": given, "shown": shown, "wrappers": wrappers}
 
 
-def _describe_pool(pool: Any) -> Description:
+def _describe_pool(pool: Any, known: Known) -> Description:
     """EnvPool's envs know their options but not their names, so the nearest name is looked up."""
     config, kind = dict(pool.config), type(pool.spec)
     usual = dict(zip(kind._config_keys, kind._default_config_values, strict=True))
     specs = sys.modules["envpool.registration"].registry.specs
     options = {name: usual | spec[2] for name, spec in specs.items() if spec[1] == kind.__name__}
     distances = {name: changed_from(each, config) for name, each in options.items()}
-    name = min(reversed(distances), key=lambda each: len(distances[each]), default=kind.__name__)
+    ranked = sorted(reversed(distances), key=lambda each: (len(distances[each]), each.count("/")))
+    given_name = (known.name or "").removeprefix("envpool/")
+    name = given_name if given_name in distances else next(iter(ranked), kind.__name__)
     given, shown = changed_from(usual, config), distances.get(name, {})
     given.pop("max_episode_steps", None)
     found = {

@@ -313,7 +313,8 @@ def _describe_pool(pool: Any, known: Known) -> Description:
     specs = sys.modules["envpool.registration"].registry.specs
     options = {name: usual | spec[2] for name, spec in specs.items() if spec[1] == kind.__name__}
     distances = {name: changed_from(each, config) for name, each in options.items()}
-    ranked = sorted(reversed(distances), key=lambda each: (len(distances[each]), each.count("/")))
+    newest_first = list(distances)[::-1]
+    ranked = sorted(newest_first, key=lambda each: (len(distances[each]), each.count("/")))
     given_name = (known.name or "").removeprefix("envpool/")
     name = given_name if given_name in distances else next(iter(ranked), kind.__name__)
     given, shown = changed_from(usual, config), distances.get(name, {})

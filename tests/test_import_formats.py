@@ -153,6 +153,21 @@ def test_atari_monitors_count_frames_unless_the_log_or_the_user_gives_env_steps(
     assert imported("logs", "unnamed")[1].episodes.steps[-1] == 10_000
 
 
+@pytest.mark.parametrize(
+    ("logged", "given", "axis"),
+    [
+        ("Pong-v4", None, "logged steps"),
+        ("ale_py:Breakout-ram-v0", None, "logged steps"),
+        ("None", "PongNoFrameskip-v4", "frames"),
+        ("Ant-v4", None, "env steps"),
+        ("PingPong-v0", None, "env steps"),
+    ],
+)
+def test_a_lone_monitor_of_any_atari_game_does_not_count_env_steps(logged, given, axis):
+    monitor("monitor.csv", [4000] * 3, logged)
+    assert imported("monitor.csv", env=given, tensorboard=False)[0].axis == axis
+
+
 def test_the_zoos_settings_are_read_as_data():
     def ordered(**items):
         pairs = "".join(f"  - - {key}\n    - {value}\n" for key, value in items.items())

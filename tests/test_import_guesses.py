@@ -38,6 +38,21 @@ def events(steps, values, text=""):
         ("step,return\n10,1\n30,2\n", {"step_scale": 4}, "env steps", [40, 120]),
         ("step,return,length\n10,1,10\n30,2,20\n", {}, "env steps", [10, 30]),
         ("step,return,length\n10,1,200\n20,2,200\n", {}, "logged steps", [10, 20]),
+        (
+            "global_step,return,length\n10,1,200\n20,2,200\n30,3,200\n",
+            {},
+            "logged steps",
+            [10, 20, 30],
+        ),
+        ("step,return,length\n20,1,10\n400,2,9\n", {}, "logged steps", [20, 400]),
+        (
+            "global_step,return,charts/episodic_length\n" + "".join(f"{n}0,1,40\n" for n in "123"),
+            {},
+            "env steps",
+            [10, 20, 30],
+        ),
+        ("episode,return,timesteps\n0,1,30\n1,2,20\n2,3,10\n", {}, "env steps", [29, 49, 59]),
+        ("episode,return,length\n1,1,5\n3,2,5\n5,3,5\n", {}, "episodes", [1, 3, 5]),
         ("total_timesteps,return\n10,1\n30,2\n", {}, "env steps", [10, 30]),
         ("iteration,return\n7,1\n7,2\n", {"steps": "iteration"}, "iterations", [7, 7]),
         ("episode,return\n0,1\n1,2\n", {"step_scale": 200}, "env steps", [199, 399]),
@@ -124,6 +139,8 @@ def test_secrets_in_a_logs_settings_are_not_stored():
         ("what", "Training", "test_hard"),
         ("is_eval", "0", "1"),
         ("training", "true", "false"),
+        ("eval_mode", "no", "yes"),
+        ("is_eval_episode", "", "1"),
     ],
 )
 @pytest.mark.parametrize("counter", ["step", "other"])
@@ -136,6 +153,20 @@ def test_evaluation_rows_are_kept_apart(column, training, held_out, counter):
     assert (report.episodes.mean, report.episodes.count, report.axis) == (10, 3, "env steps")
     assert (data.evaluations.steps.tolist(), data.evaluations.summary().mean) == ([40, 40], 400)
     assert (report.evaluations, data.books.balanced) == (1, True)
+
+
+@pytest.mark.parametrize("other", ["rollout", ""])
+def test_rows_beside_those_of_evaluations_are_not_taken_for_training_unasked(other):
+    text = "kind,return\n" + f"{other},1\n" * 300 + "eval,9\n"
+    with pytest.raises(rb.InputError, match="--where kind=VALUE"):
+        imported(text)
+    report, data = imported(text, where={"kind": [other, "eval"]})
+    assert (report.episodes.mean, data.evaluations.returns.tolist()) == (1, [9])
+
+
+def test_a_column_that_only_sounds_like_evaluation_marks_nothing():
+    text = "valid,level,eval_success,return\n1,test,1,1\n0,cave,0,2\n"
+    assert imported(text)[0].episodes.count == 2
 
 
 def test_means_of_evaluations_get_a_tag_of_their_own():
@@ -168,15 +199,17 @@ def test_rows_of_no_known_kind_or_of_several_runs_must_be_chosen(command):
         (["1234", "1334", "1434", "153"], 3),
         (["1234", "1334", "1434", ""], 3),
         (["1234.5", "1334.5", "1434.5", "1534.5"], 4),
-        (["12", "130", "14", "15"], 4),
+        (["12", "130", "14", "15"], 3),
+        (["1234.5", "nan", "1434.5", "15"], 2),
+        (["12", "130", "14", "150"], 4),
         (["1234.5", "1334.5", "1434.5", "15\n"], 4),
         (["1234.5", "1334.5", "1434.5", '"15"'], 4),
     ],
 )
 def test_a_last_cell_that_is_cut_short_is_left_out(cells, kept):
     report, data = imported("length,return" + "".join(f"\n200,{cell}" for cell in cells))
-    assert (len(data.episodes), len(data.excluded)) == (kept, 0)
-    assert any("cut short" in note for note in report.notes) == (kept == 3)
+    assert (len(data.episodes), len(data.excluded)) == (kept, cells.count("nan"))
+    assert any("cut short" in note for note in report.notes) == (kept < 4)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")

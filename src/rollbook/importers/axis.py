@@ -18,6 +18,7 @@ from rollbook.importers.log import (
     EVALUATION,
     LARGEST_STEP,
     LOGGED_STEPS,
+    RLLIB,
     TRAINERS,
     TUNE,
     Log,
@@ -25,8 +26,11 @@ from rollbook.importers.log import (
     has_word,
     plain,
 )
+from rollbook.sinks.points import LENGTH_TAG
 from rollbook.text import quoted
 
+MOST = 0.9  # With this share of the episodes' lengths, their sum passes for the env steps.
+FRAME_SKIP = 4
 _STEPS = "(time)?steps?"
 # Names of counters, surest first, and what each counts.
 _COUNTERS = (
@@ -120,8 +124,9 @@ def settle_axis(log: Log, options: Options, conversion: Conversion | None = None
         convert_steps(log, conversion)
     elif options.axis:
         log.axis = options.axis
-    elif log.axis in (ENV_STEPS, LOGGED_STEPS):
-        _check_against_values(log)
+    elif log.axis in (ENV_STEPS, LOGGED_STEPS) and log.format != "monitor":
+        # A monitor's steps are the sum of its lengths, which therefore show nothing.
+        _check_against_values(log, options)
     if log.axis == LOGGED_STEPS:
         log.notes.append(f"nothing in the log shows what its steps count; {_FLAGS}")
     elif log.axis != ENV_STEPS:
@@ -161,7 +166,7 @@ def is_numbering(log: Log) -> bool:
     return bool(log.episodes["step"].max() <= count and too_long and not log.zero_based)
 
 
-def _check_against_values(log: Log) -> None:
+def _check_against_values(log: Log, options: Options) -> None:
     if is_numbering(log) and log.curve:
         log.axis = LOGGED_STEPS
     elif is_numbering(log):
@@ -171,8 +176,14 @@ def _check_against_values(log: Log) -> None:
     elif log.episodes and (lengths := log.episodes["length"]).any():
         # Some steps are in episodes that had not ended, and a log may give each one's first step.
         steps, total = log.episodes["step"], int(lengths.sum())
-        if np.ptp(steps) / 2 <= total <= steps.max() + 1 + lengths.max():
+        room = steps.max() + 1 + lengths.max()
+        # CleanRL's Atari scripts count env steps, and log lengths in frames.
+        skip = FRAME_SKIP if log.read_from.get("lengths") == LENGTH_TAG else 1
+        if np.ptp(steps) * 0.6 <= total <= room:
             log.axis = ENV_STEPS
+        elif total > 1.5 * skip * room and not options.steps and log.format != RLLIB.name:
+            log.axis = LOGGED_STEPS
+            log.notes.append(f"the lengths add up to {total:,}, far more than the log's steps")
 
 
 def count_from_episodes(log: Log) -> None:
@@ -181,7 +192,7 @@ def count_from_episodes(log: Log) -> None:
     rows = log.episodes
     if (np.diff(rows["step"]) < 0).any():
         rows = log.episodes = take_rows(rows, rows["step"].argsort(kind="stable"))
-    has_lengths = np.count_nonzero(rows["length"]) >= 0.9 * len(rows["length"])
+    has_lengths = np.count_nonzero(rows["length"]) >= MOST * len(rows["length"])
     log.axis = ENV_STEPS if has_lengths else "episodes"
     sizes = rows["length"].clip(1) if has_lengths else np.ones(len(rows["step"]), np.int64)
     order, totals = rows["step"], np.append(0, sizes.cumsum())

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from rollbook.importers.axis import settle_axis
 from rollbook.importers.find import Source, find_sources, is_json
 from rollbook.importers.log import ENV_STEPS, Config, Log, Options
 from rollbook.importers.table_files import Table, read_csv, read_records, table_of_records
-from rollbook.importers.tables import is_known, read_table
+from rollbook.importers.tables import is_known, may_hold_returns, read_table
 from rollbook.importers.tensorboard import read_tensorboard
 from rollbook.importers.write import clear_unfinished, run_rows, write_run
 from rollbook.masking import masked, masked_text, secrets_in
@@ -113,7 +113,8 @@ def _sources(path: PathLike, options: Options) -> tuple[Path, list[Source]]:
 
 
 def _csv_reader(options: Options) -> CsvReader:
-    return lambda path: read_csv(path, lambda name: is_known(name, options))
+    known, score = (partial(each, options=options) for each in (is_known, may_hold_returns))
+    return lambda path: read_csv(path, known, score)
 
 
 def _import(

@@ -18,6 +18,7 @@ import yaml
 from rollbook.episodes.table import Array, Rows, join_rows, take_rows
 from rollbook.errors import InputError
 from rollbook.importers.axis import (
+    FRAME_SKIP,
     Conversion,
     count_from_episodes,
     interpolated,
@@ -44,6 +45,17 @@ MAX_YAML_ALIASES = 20  # Each may double the size of what is read.
 ROUNDING = 1e-5  # Seconds. A monitor rounds its times to six places.
 # The Zoo's other arguments say where a run went and how it was watched.
 _ZOO_ARGUMENTS = ("algo", "env", "seed", "env_kwargs")
+# The games that have ids of the old form, such as Pong-v4. Later ones begin with ALE/.
+_GAMES = (
+    "Adventure|AirRaid|Alien|Amidar|Assault|Asterix|Asteroids|Atlantis|BankHeist|BattleZone|"
+    "BeamRider|Berzerk|Bowling|Boxing|Breakout|Carnival|Centipede|ChopperCommand|CrazyClimber|"
+    "Defender|DemonAttack|DoubleDunk|ElevatorAction|Enduro|FishingDerby|Freeway|Frostbite|Gopher|"
+    "Gravitar|Hero|IceHockey|Jamesbond|JourneyEscape|Kangaroo|Krull|KungFuMaster|MontezumaRevenge|"
+    "MsPacman|NameThisGame|Phoenix|Pitfall|Pong|Pooyan|PrivateEye|Qbert|Riverraid|RoadRunner|"
+    "Robotank|Seaquest|Skiing|Solaris|SpaceInvaders|StarGunner|Tennis|TimePilot|Tutankham|UpNDown|"
+    "Venture|VideoPinball|WizardOfWor|YarsRevenge|Zaxxon"
+)
+_ATARI = re.compile(rf"NoFrameskip-v\d|(?<![\w/])(ALE/|({_GAMES})(-ram)?(Deterministic)?-v[04]\b)")
 
 
 def monitor_title(table: Table) -> tuple[float, str | None] | None:
@@ -76,9 +88,9 @@ def read_monitors(
         log.config = {"env": " + ".join(envs)} if len(envs) > 1 else {}
 
     # Atari's wrappers go round the monitor, so it counts the steps that they skip too.
-    env = str(log.config.get("env"))
     log.config = read_zoo_config(training[0].parent) | log.config
-    is_atari = re.search(r"NoFrameskip-v\d|Deterministic-v[04]|(^|:)ALE/", env)
+    env = f"{log.config.get('env')} {options.settings().get('env')}"
+    is_atari = _ATARI.search(env)
     if len(parts) > 1:
         _join_envs(log, parts, quiet=bool(is_atari))
     timeline = _timeline(trainer, log.origin)
@@ -198,7 +210,9 @@ def _frame_skip(config: Config) -> int | None:
     for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
         for name, given in (wrapper if isinstance(wrapper, dict) else {wrapper: {}}).items():
             if name == "stable_baselines3.common.atari_wrappers.AtariWrapper":
-                skip = given.get("frame_skip", 4) if isinstance(given, dict) else 4
+                skip = (
+                    given.get("frame_skip", FRAME_SKIP) if isinstance(given, dict) else FRAME_SKIP
+                )
                 return skip if isinstance(skip, int) and skip > 0 else None
     return None
 

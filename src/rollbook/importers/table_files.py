@@ -63,9 +63,6 @@ class Table:
     def distinct(self, name: str, most: int = 100) -> list[str]:
         return list(pc.unique(self.columns[name])[:most].to_pylist())
 
-    def head(self, name: str) -> list[str]:
-        return list(self.columns[name][:FIRST_ROWS].to_pylist())
-
     def holds_counts(self, name: str) -> bool:
         readings = [_parse(self.columns[name], mark) for mark in self._possible_marks([name])]
         return any(bad is None and _first_non_count(values) is None for values, bad in readings)
@@ -214,7 +211,7 @@ def read_header(path: Path, is_known: Callable[[str], bool]) -> list[str]:
         )[2]
 
 
-def read_csv(path: Path, is_known: Callable[[str], bool]) -> Table:
+def read_csv(path: Path, is_known: Callable[[str], bool], is_score: Callable[[str], bool]) -> Table:
     """The header is the first of the top lines to have the most known names."""
     with _opened(path) as file:
         top = list(itertools.islice(_lines(path, file), MAX_TITLE_LINES + 1))
@@ -237,10 +234,11 @@ def read_csv(path: Path, is_known: Callable[[str], bool]) -> Table:
         kept[remarks] = False
         what = f"{counted(len(remarks), 'line')} with no number"
         notes.append(f"{path.name}: ignored {what}, from line {lines[remarks[0]]:,} on")
-    if len(kept) and kept[-1] and _is_cut_short(path, columns[: len(header)], widths, kept):
+    ends_in_score = bool(header) and is_score(header[-1])
+    if kept[-1:].any() and _is_cut_short(path, columns[: len(header)], widths, kept, ends_in_score):
         kept[-1] = False
         notes.append(
-            f"{path.name}: left out its last line, which seems cut short; "
+            f"{path.name}: left out its last line, which may be cut short; "
             "if it is whole, end the file with a line break"
         )
     if footer := _footer(columns, np.flatnonzero(kept)):
@@ -323,10 +321,13 @@ def _columns(rows: pa.ChunkedArray, widths: Array, width: int) -> list[pa.Array]
     ]
 
 
-def _is_cut_short(path: Path, columns: list[pa.Array], widths: Array, kept: Array) -> bool:
+def _is_cut_short(
+    path: Path, columns: list[pa.Array], widths: Array, kept: Array, ends_in_score: bool
+) -> bool:
     """Whether the last line has no end, and has less in it than the lines above.
 
-    A missing line break alone shows nothing, since spreadsheets and editors leave it out.
+    A missing line break alone shows nothing, since spreadsheets and editors leave it out. A score
+    must show that it is whole, since the last episode is in every final mean.
     """
     with path.open("rb") as file:
         file.seek(-1, os.SEEK_END)
@@ -336,10 +337,11 @@ def _is_cut_short(path: Path, columns: list[pa.Array], widths: Array, kept: Arra
     above = np.flatnonzero(kept)[-21:-1]
     if widths[-1] < len(columns):
         return bool((widths[above] >= len(columns)).all())
-    last, others = columns[-1][-1].as_py(), columns[-1].take(above).to_pylist()
+    last, cells = columns[-1][-1].as_py(), columns[-1].take(above).to_pylist()
+    others = [cell for cell in cells if cell.lower() not in ("", "nan", "inf", "-inf")]
     if end == b"\0" and last:  # A crash can leave zeros.
         return True
-    if end == b'"' or not others:
+    if end == b'"' or not others or (not last and "" in cells):
         return False
     if not all(re.fullmatch(r"[-+]?\d[\d.,e+-]*", cell) for cell in others):
         return last not in others and any(cell.startswith(last) for cell in others)
@@ -348,6 +350,8 @@ def _is_cut_short(path: Path, columns: list[pa.Array], widths: Array, kept: Arra
         return last.lower() not in ("nan", "inf", "-inf")
     if _digits(last)[1]:
         return len(others) > 2 and len(set(decimals)) == 1 and _digits(last)[1] < decimals[0]
+    if ends_in_score:
+        return all(decimals) or _digits(last)[0] < max(digits)
     return len(others) > 1 and (all(decimals) or _digits(last)[0] < min(digits))
 
 

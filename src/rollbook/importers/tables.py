@@ -9,6 +9,7 @@ import numpy as np
 from rollbook.episodes.table import RESERVED_NAMES, Array, Rows, take_rows
 from rollbook.errors import InputError, unknown
 from rollbook.importers.axis import (
+    MOST,
     axis_of_chosen,
     count_from_episodes,
     counter_named,
@@ -50,6 +51,12 @@ _RUN_LABEL = "(run|trial|exp|experiment)(id|name)?|algorithm|algo|alg|method|(ru
 _ENV_LABEL = "(env|environment|task|game)(id|name)?"
 _WORKER = "(env|worker|actor|rank|process|attempt)(id|idx|index)?"
 _SPLIT = "split|phase|mode|stage|subset"
+_EVAL = "eval(uat(e|ion|ing))?"
+_KIND_FLAG = (
+    f"(is|in)?({_EVAL}|test(ing)?|validation|(?<=is)val|(?P<training>train(ing)?))"
+    "(mode|phase|episode|ep|flag)?"
+)
+_TRUE, _FALSE = r"true|yes|1(\.0)?", r"false|no|0(\.0)?"
 _SETTINGS = {
     "algorithm": ("algorithm", str),
     "algo": ("algorithm", str),
@@ -69,6 +76,11 @@ def is_known(name: str, options: Options) -> bool:
         or counter_named(name)
         or _is_mean_return(name)
     )
+
+
+def may_hold_returns(name: str, options: Options) -> bool:
+    given = options.returns or options.curve
+    return plain(name) == plain(given) if given else names_a_return(name) or plain(name) == "r"
 
 
 def read_table(
@@ -242,24 +254,25 @@ def _evaluation_names(table: Table, options: Options) -> Array:
         return np.array([each or UNNAMED for each in (own.to_pylist() if own else names)], object)
     chosen = {column_named(given, table.columns) for given in options.wanted()}
     for column in table.columns:
-        is_flag = re.fullmatch(f"(is)?(({EVALUATION})|train(ing)?)", plain(column))
-        if not is_flag and not re.search("[A-Za-z]", "".join(table.head(column))):
+        values, flag = table.distinct(column), re.fullmatch(_KIND_FLAG, plain(column))
+        if flag and all(re.fullmatch(f"(?i){_TRUE}|{_FALSE}|", each) for each in values):
+            marks = _FALSE if flag["training"] else _TRUE
+            held_out = [each for each in values if re.fullmatch(f"(?i){marks}", each)]
+            names[table.is_in(column, held_out)] = UNNAMED
             continue
-        values = table.distinct(column)
-        held_out = [each for each in values if re.match(f"(?i)({EVALUATION})(?![a-z])", each)]
         training = [each for each in values if re.match("(?i)train(ing)?(?![a-z])", each)]
-        if is_flag and all(re.fullmatch(r"(?i)true|false|[01](\.0)?", each) for each in values):
-            true = table.is_in(column, [each for each in values if each[0] in "tT1"])
-            names[true == bool(is_flag[3])] = UNNAMED
-        elif (held_out and training) or (held_out and re.fullmatch(_SPLIT, plain(column))):
-            unsure = [each for each in values if each not in (*held_out, *training)]
-            if unsure and column not in chosen:
-                raise InputError(
-                    f"{table.path}: {column!r} marks evaluation rows, and {quoted(unsure)} could "
-                    f"be of training or of evaluation; choose rows with --where {column}=VALUE"
-                )
-            for value in held_out:
-                names[table.is_in(column, [value])] = value
+        # Elsewhere, `test` may name a level, and `eval_sweep` an experiment.
+        is_split = training or re.fullmatch(_SPLIT, plain(column))
+        marks = f"({EVALUATION})(?![a-z])" if is_split else f"({_EVAL})$"
+        held_out = [each for each in values if re.match(f"(?i){marks}", each)]
+        unsure = [each for each in values if each not in (*held_out, *training)]
+        if held_out and unsure and column not in chosen:
+            raise InputError(
+                f"{table.path}: {column!r} marks evaluation rows, and {quoted(unsure)} could be of "
+                f"training or of evaluation; give --where {column}=VALUE for each value to keep"
+            )
+        for value in held_out:
+            names[table.is_in(column, [value])] = value
     return names
 
 
@@ -301,13 +314,11 @@ def _choose_counter(
     longest = np.nan_to_num(columns[chosen["lengths"]]).max(initial=0) if "lengths" in chosen else 0
     for name in counters:
         values = columns[name][order]
-        if len(order) == 1 and plain(name) == "steps" and "returns" in chosen:
-            chosen.setdefault("lengths", name)
-        elif len(order) and np.isnan(columns[name]).all():
+        if len(order) and np.isnan(columns[name]).all():
             continue
-        elif (
+        if (
             re.search(_OF_THE_WHOLE_RUN, name.lower())
-            or _is_running_total(values)
+            or (_is_running_total(values) and not (is_numbered and _falls(values)))
             or ("curve" in chosen and len(counters) == 1)
             or np.nan_to_num(values).max(initial=0) > longest + 1 > 1
         ):
@@ -392,7 +403,7 @@ def _episode_order(columns: Rows, rows: Array, clock: Array | None) -> tuple[Arr
 def _places(log: Log, order: Array, numbers: Array | None, count: int) -> Array:
     """In place of steps: each episode's place, and for other rows that of the episode above."""
     places = np.arange(1, len(order) + 1)
-    if numbers is not None and len(order) > 2 and np.ptp(numbers) > 1.5 * len(order):
+    if numbers is not None and len(order) > 2 and np.ptp(numbers) > count / MOST:
         # Only some episodes were logged, so their lengths would not add up.
         places, log.axis = numbers.clip(0), "episodes"
     filled = np.full(count, -1)

@@ -107,6 +107,8 @@ def _books(log: Log, rows: Rows, last_step: int, envs: int) -> Books:
         )
     elif 0 <= left <= room:
         open_steps = left
+    elif log.axis != ENV_STEPS:
+        pass  # Lengths cannot add up to steps of another kind.
     elif 0 <= left - (len(lengths) - envs) <= room + envs:
         reset_only = min(left, len(lengths))
         open_steps = left - reset_only

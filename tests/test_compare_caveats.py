@@ -79,8 +79,31 @@ def test_finished_runs_with_other_budgets_are_scored_at_one_step_and_drawn_whole
     for steps in (20, 80):
         make_run(f"runs/{steps}", np.arange(steps), steps=steps)
     short, long = groups("runs")
-    assert (short["mean"], long["mean"], long["curve"]["mean"][-1]) == (18.5, 18.5, 78.5)
-    assert (short["caveats"], long["caveats"]) == ([], ["trained on after the step that is scored"])
+    assert (short["mean"], long["mean"], long["curve"]["mean"][-1]) == (18.5, 18.5, 77.5)
+    assert (short["caveats"], long["caveats"]) == ([], ["trained on, and scores 75.5 at step 80"])
+
+
+def test_one_short_trial_among_many_runs_sets_nobodys_range():
+    for seed in range(3):
+        make_run(f"runs/quick{seed}", [10] * 20, algorithm="quick", steps=20)
+        make_run(f"runs/good{seed}", np.arange(20), algorithm="good", steps=20)
+    make_run("runs/trial", [0, 1], algorithm="good", steps=2)
+    found = [(group["mean"], group["caveats"]) for group in groups("runs")]
+    assert found == [(1, ["only up to step 2"]), (18.5, []), (10, [])]
+
+
+def test_a_column_that_only_some_runs_have_says_so():
+    make_run("runs/with", [1], info={"cost": [7]})
+    make_run("runs/without", [2])
+    assert "7.000 (1 run)" in str(rb.compare("runs"))
+
+
+def test_a_group_keeps_its_colour_when_other_algorithms_join():
+    for algorithm, rate in [("ppo", 1), ("ppo", 2), ("dqn", 1), ("trpo", 1), ("a2c", 1)]:
+        make_run(f"runs/{algorithm}/{rate}", [1], algorithm=algorithm, lr=rate)
+    every = rb.compare("runs").colours
+    assert rb.compare("runs/ppo").colours == {f"lr={n}": every[f"ppo, lr={n}"] for n in (1, 2)}
+    assert rb.compare("runs/trpo").colours == {"trpo": every["trpo"]}
 
 
 def test_caveats_stand_beside_the_number_in_every_output():

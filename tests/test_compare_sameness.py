@@ -8,6 +8,7 @@ import pytest
 from made_runs import episodes_of, groups, imported, make_run, notes
 
 import rollbook as rb
+from rollbook.analysis.load import _short_names
 from rollbook.envs.identity import identify
 from rollbook.references import resolve
 
@@ -117,6 +118,20 @@ def test_an_import_repeats_a_run_only_if_it_has_the_settings_to_show_it():
     without_code(make_run("runs/full", [2], lr=1, imported=imported(), **config))
     without_code(make_run("runs/bare", [2], imported=imported(), **config))
     assert places() == [("Pendulum-v1", "a", 2), ("Pendulum-v1", "a, imported=tensorboard", 1)]
+    assert "stand apart: bare. If they do, use --group-by algorithm." in notes("runs")
+    assert places(group_by="algorithm") == [("Pendulum-v1", "a", 3)]
+
+
+def test_another_trainers_log_never_repeats_a_run_that_rollbook_trained():
+    config = {"algorithm": "ppo", "env": "Pendulum-v1", "num_envs": 8, "gamma": 0.9}
+    run_on("ours", pendulum(), env_literals=[], **config)
+    without_code(make_run("runs/theirs", [2], imported=imported(), **config))
+    assert [label for _, label, _ in places()] == ["ppo", "ppo, imported=tensorboard"]
+
+
+def test_runs_that_share_no_folder_are_not_named_by_their_whole_paths():
+    runs = [Path("/home/me/runs/a"), Path("/scratch/me/runs/b"), Path("/scratch/me/old/b")]
+    assert _short_names(runs) == ["runs/a", "runs/b", "old/b"]
 
 
 def test_each_evaluation_curve_has_its_own_panel(command):

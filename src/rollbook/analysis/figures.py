@@ -16,6 +16,7 @@ from rollbook.analysis.results import GroupResult, PanelResult, Results
 from rollbook.text import counted, listed
 
 COLUMNS = 3
+ROW_GAP = 0.1  # As a share of a panel's height.
 # Sizes are in inches.
 PANEL_WIDTH, MIN_WIDTH, CURVE_HEIGHT = 3.4, 6.5, 2.7
 ROW_HEIGHT, MARGINS, LINE_HEIGHT, LETTER_WIDTH = 0.42, 1.0, 0.17, 0.066
@@ -179,7 +180,7 @@ def _height(results: Results, name: str) -> float:
 
 def _by_panel(part: SubFigure, results: Results, name: str) -> None:
     cells, pens = _cells(results, name), plots.pens_for(results)
-    grid = part.add_gridspec(*_grid(cells))
+    grid = part.add_gridspec(*_grid(cells), hspace=ROW_GAP)
     # Beside the labels of the rows, a panel has about this many letters for its title.
     room = (width_of(results) / grid.ncols - 0.7) / TITLE_LETTER_WIDTH
     for (row, column), panel in cells.items():
@@ -203,7 +204,8 @@ def _by_panel(part: SubFigure, results: Results, name: str) -> None:
 def _aggregate(part: SubFigure, results: Results) -> None:
     assert results.aggregate
     heights, pens = _aggregate_heights(results), plots.pens_for(results)
-    grid = part.add_gridspec(len(heights), 2, height_ratios=[h - MARGINS * 0.8 for h in heights])
+    ratios = [height - MARGINS * 0.8 for height in heights]
+    grid = part.add_gridspec(len(heights), 2, height_ratios=ratios, hspace=ROW_GAP)
     plots.iqm(part.add_subplot(grid[0, 0]), results.aggregate, pens, tables.final_window(results))
     plots.profiles(part.add_subplot(grid[:, 1]), results.aggregate, pens)
     if results.aggregate.improvements:

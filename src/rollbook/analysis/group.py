@@ -5,7 +5,7 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rollbook.analysis.envs import Tasks, recorded, short_text, split
@@ -27,6 +27,8 @@ Parts = tuple[tuple[str, str], ...]  # A label's (key, value) pairs.
 Groups = dict[str, list[RunSeries]]
 
 COLOURS = 8
+# The usual algorithms never take each other's colour.
+OWN_COLOURS = {"ppo": 0, "sac": 1, "dqn": 2, "td3": 3, "ddpg": 4, "pg": 5, "trpo": 6, "c51": 7}
 CODE, WRAPPER = "code of ", "wrapper "  # These begin the keys of facts that are no settings.
 # These say how a run is evaluated, which its evaluations' panels and labels show.
 EVALUATION_KEYS = ("eval_env", "eval_envs", "eval_deterministic")
@@ -66,7 +68,8 @@ class Grouping:
         }
         self.keys = self._checked_keys(runs, by)
         self._labels = self._label_runs(runs)
-        self._slots = _slots(dict.fromkeys(self._labels.values()))
+        by_label = split(self._labels, self._labels.__getitem__)
+        self._slots = _slots({k: self._colour_name(k, own) for k, own in by_label.items()})
 
     def groups(
         self, panels: Mapping[Panel, Sequence[RunSeries]]
@@ -104,13 +107,24 @@ class Grouping:
     def fact(self, run: RunInfo, key: str) -> str:
         return self.setups[run].facts.get(key, "none")
 
+    def source(self, run: RunInfo) -> str | None:
+        """The format of an import that has only a name to go by, which many trainers share."""
+        bare = run.identity.method_settings.keys() <= {"algorithm", "num_envs"}
+        return run.origin.format if bare else None
+
     def _setups(self, env: str, runs: Sequence[RunInfo]) -> list[Setup]:
         found: list[Setup] = []
         identities = {run: self._identity(run) for run in sorted(runs, key=_unknowns)}
         for candidates in _maybe_alike(identities):
             own: list[Setup] = []
             for identity, same in candidates:
-                fitting = [s for s in own if not any(map(identity.differences, s.identities))]
+                fitting = [
+                    setup
+                    for setup in own
+                    # Another trainer's log repeats no run of ours, whatever its settings.
+                    if not (same[0].origin.format and setup.runs[0].is_ours)
+                    and not any(map(identity.differences, setup.identities))
+                ]
                 if len(fitting) > 1:
                     peers = (s for s in fitting if _unknowns(s.runs[0]) == _unknowns(same[0]))
                     if not (fitting := list(peers)[:1]):
@@ -133,9 +147,7 @@ class Grouping:
         more = {}
         if self._measure.x == "time" and "workers" in run.config:
             more["workers"] = run.config["workers"]
-        # With a name alone to go by, an import is not taken for a repeat of anything else.
-        bare = identity.method_settings.keys() <= {"algorithm"}
-        more["imported"] = run.origin.format if bare else None
+        more["imported"] = self.source(run)
         more["algorithm"] = identity.settings.get("algorithm")
         envs = identity.envs if recorded(identity.envs) else ()
         return replace(identity, envs=envs, settings=identity.settings | more)
@@ -201,6 +213,11 @@ class Grouping:
             taken[label := _label(parts)] += 1
             labels |= dict.fromkeys(found[parts], label + f" #{taken[label]}" * (taken[label] > 1))
         return labels
+
+    def _colour_name(self, label: str, runs: Sequence[RunInfo]) -> str:
+        """The label with its algorithm, which it shows only if there are several."""
+        name, *others = {short_text(self.fact(run, "algorithm")) for run in runs}
+        return label if others or label.partition(", ")[0] == name else f"{name}, {label}"
 
     def _variants(
         self, panels: Mapping[Panel, Sequence[RunSeries]]
@@ -361,18 +378,21 @@ def _order(value: str) -> tuple[float, str]:
     return float("inf"), natural(value)
 
 
-def _slots(labels: Iterable[str]) -> dict[str, int]:
-    slots: dict[str, int] = {}
-    taken: set[int] = set()
-    for label in labels:
-        slots[label] = _free_slot(label, taken)
-        taken.add(slots[label])
-    return slots
+def _slots(names: Mapping[str, str]) -> dict[str, int]:
+    """By label. All that can have their own colour get it before any is moved to another."""
+    owners: dict[int, str] = {}
+    for label in sorted(names, key=lambda label: names[label].lower() not in OWN_COLOURS):
+        owners.setdefault(_free_slot(names[label], ()), label)
+    slots = {label: slot for slot, label in owners.items()}
+    for label in (label for label in names if label not in slots):
+        slots[label] = _free_slot(names[label], owners)
+        owners[slots[label]] = label
+    return {label: slots[label] for label in names}
 
 
-def _free_slot(label: str, taken: set[int]) -> int:
+def _free_slot(label: str, taken: Container[int]) -> int:
     """A colour follows the label, so that it stays when other groups come and go."""
-    start = zlib.crc32(label.encode())
+    start = OWN_COLOURS.get(label.lower(), zlib.crc32(label.encode()))
     rounds = itertools.count(0, COLOURS)
     slots = (first + (start + step) % COLOURS for first in rounds for step in range(COLOURS))
     return next(slot for slot in slots if slot not in taken)

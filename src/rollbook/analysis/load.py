@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -167,8 +167,18 @@ def find_runs(paths: Iterable[PathLike]) -> dict[str, Path]:
             found.setdefault(run.resolve(), run)
     if not found:
         raise InputError("name at least one run, or a folder of runs")
-    shared = os.path.commonpath([run.parent for run in found.values()])
-    return {shown(run.relative_to(shared).as_posix()): run for run in found.values()}
+    return dict(zip(_short_names(list(found.values())), found.values(), strict=True))
+
+
+def _short_names(runs: Sequence[Path]) -> list[str]:
+    """From below the folder that they share. With none, as little of each path as will do."""
+    shared = len(os.path.commonprefix([run.parent.parts for run in runs]))  # noqa: RUF071
+    starts = [shared] if shared > 1 else range(-2, -max(len(run.parts) for run in runs) - 1, -1)
+    for start in starts:
+        names = [shown(Path(*run.parts[start:]).as_posix()) for run in runs]
+        if len(set(names)) == len(names):
+            break
+    return names
 
 
 def _runs_below(root: Path) -> Iterator[Path]:

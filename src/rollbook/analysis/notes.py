@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from statistics import fmean
 
 from rollbook.analysis.aggregate import in_different_envs
 from rollbook.analysis.envs import UNNAMED_ENV, is_mixture, recorded, split
@@ -55,9 +56,9 @@ def caveats(groups: Sequence[GroupResult], measure: Measure, width: int | None =
         flags[short.rstrip(".")] = partial(_has_note, note)
 
     found = run_counts(groups, measure)
-    longer = (group.goes_further and not group.behind for group in groups)
-    if measure.x == "steps" and any(longer):
-        found.append("trained on after the step that is scored")
+    longer = [group for group in groups if group.goes_further and not group.behind]
+    if measure.x == "steps" and longer:
+        found.append(_later(results if len(groups) == 1 else [], measure))
     found += (counted(count, f"{kind} episode") for kind, count in episodes.items() if count)
     everyone = len({result.run for result in results})
     for text, holds in flags.items():
@@ -66,6 +67,16 @@ def caveats(groups: Sequence[GroupResult], measure: Measure, width: int | None =
     if (more := len(notes) - MAX_NOTES_BESIDE) > 0:
         found.append(counted(more, "more note"))
     return found
+
+
+def _later(results: Sequence[RunResult], measure: Measure) -> str:
+    """With the score at their own end, if the runs share one."""
+    ends = [result.series.end for result in results]
+    if not ends or min(ends) < max(ends) * (1 - SLACK):
+        return "trained on after the step that is scored"
+    score = fmean(result.latest for result in results)
+    text = f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.4g}"
+    return f"trained on, and scores {text} at {measure.place(min(ends))}"
 
 
 def notes_on(
@@ -113,18 +124,20 @@ def _seeds(panels: Sequence[PanelResult]) -> Iterator[str]:
     by_label = {(group.label, len(group.runs)) for group in _scored_groups(panels).values()}
     if len(dict(by_label)) == len(by_label) > 1:  # Each label has one size, so no env is named.
         sizes = dict(sorted(by_label))
-    for size, names in sorted(split(sizes, sizes.__getitem__).items()):
-        who = listed(names)
+    few = (name for name, size in sizes.items() if size < ENOUGH_RUNS)
+    for several, names in sorted(split(few, lambda name: sizes[name] > 1).items()):
+        who, counts = listed(names), sorted({sizes[name] for name in names})
         if len(names) == len(sizes) > 1:
             who = "each group"
         elif len(names) > MAX_LISTED:
             who = f"{len(names):,} of the {len(sizes):,} final scores"
-        if size == 1:
+        if not several:
             yield (
                 f"Too few seeds: 1 run for {who}. One run gives no interval, and any difference "
                 "may be luck."
             )
-        elif size < ENOUGH_RUNS:
+        else:
+            size = f"{counts[0]} to " * (len(counts) > 1) + str(counts[-1])
             yield (
                 f"Too few seeds: {size} runs for {who}. Intervals from fewer than {ENOUGH_RUNS} "
                 "are rough."
@@ -252,6 +265,14 @@ def _unknowns(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str
             "Some runs recorded too little to tell which group they repeat, so they stand apart: "
             f"{_names(apart)}."
         )
+    namesakes = split(runs, lambda run: (setups[run].env, grouping.fact(run, "algorithm")))
+    for own in namesakes.values():
+        if len(split(own, grouping.source)) > 1:
+            yield (
+                "Imports that have too few settings to show that they repeat other runs stand "
+                f"apart: {_names([run for run in own if grouping.source(run)])}. If they do, use "
+                "--group-by algorithm."
+            )
 
 
 def _runs(panels: Sequence[PanelResult], measure: Measure) -> Iterator[str]:

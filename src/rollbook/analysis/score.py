@@ -19,6 +19,7 @@ from rollbook.episodes.table import Array
 Groups = Mapping[str, Sequence[RunSeries]]
 
 FINAL_SHARE = 0.1
+TRIAL_SHARE = 0.2
 EPISODES_PER_POINT = 10
 MIN_POINTS, MAX_POINTS = 10, 100
 MAX_LOGGED_POINTS = 500
@@ -27,17 +28,22 @@ MAX_LOGGED_POINTS = 500
 def score_panel(panel: Panel, groups: Groups, measure: Measure, until: float | None) -> PanelResult:
     """Finished runs with nothing in the range are missing from the result."""
     stopped = {series for own in groups.values() for series in _stopped_early(own)}
-    end = until or _range(groups, stopped)
+    trials = _trials(groups, stopped) if measure.x == "steps" else set()
+    end = until or _range(groups, stopped | trials)
     counts = [
         series.count * end / series.end
         for own in groups.values()
         for series in own
         if series.end and _reaches(series.end, end) and not series.smoothed
     ]
-    points = _points(min(counts, default=0))
+    episodes = min(counts, default=0)
     by_metric: dict[str, list[GroupResult]] = {measure.metric: []}
     for label, own in groups.items():
-        for metric, group in _score_group(label, own, end, points, measure, until).items():
+        over = any(each.count and each.run.finished and each not in trials for each in own)
+        behind = not over and not any(_reaches(each.end, end) for each in own if each.count)
+        for metric, group in _score_group(
+            label, own, end, episodes, behind, measure, until
+        ).items():
             by_metric.setdefault(metric, []).append(group)
     found = {
         metric: PanelResult(panel, metric, end, _window(own, end, measure), own)
@@ -55,6 +61,14 @@ def _stopped_early(repeats: Sequence[RunSeries]) -> list[RunSeries]:
     finished = [series for series in repeats if series.run.finished]
     usual = median_low([series.run.step for series in finished] or [0])
     return [each for each in finished if each.run.under_budget or each.run.step < usual / 2]
+
+
+def _trials(groups: Groups, stopped: set[RunSeries]) -> set[RunSeries]:
+    """A few finished runs of under half the usual length, as from trying a script out."""
+    whole = [s for own in groups.values() for s in own if s.run.finished and s not in stopped]
+    usual = median_low([series.run.step for series in whole] or [0])
+    short = {series for series in whole if series.run.step < usual / 2}
+    return short if len(short) < len(whole) * TRIAL_SHARE else set()
 
 
 def _range(groups: Groups, stopped: set[RunSeries]) -> float:
@@ -79,22 +93,22 @@ def _score_group(
     label: str,
     repeats: Sequence[RunSeries],
     end: float,
-    points: int,
+    episodes: float,
+    behind: bool,
     measure: Measure,
     until: float | None,
 ) -> dict[str, GroupResult]:
-    """By column, starting with the metric."""
-    arrived = (each.run.finished or _reaches(each.end, end) for each in repeats if each.count)
-    if behind := not any(arrived):
+    """By column, starting with the metric. `episodes` is the fewest that a run has in the range."""
+    if behind:
         end = _progress(repeats)
-        points = _points(min(each.count for each in repeats if _reaches(each.end, end)))
+        episodes = min(each.count for each in repeats if _reaches(each.end, end))
     scored: dict[str, list[RunResult]] = {measure.metric: []}
     short: dict[RunSeries, dict[str, RunResult]] = {}
     for series in repeats:
         samples = series.samples(measure) if series.count else {}
         reached, found = _reaches(series.end, end), {}
         if reached:
-            own_end, edges = end, _edges(end, points, min(series.end, until or math.inf))
+            own_end, edges = end, _edges(end, episodes, min(series.end, until or math.inf))
         else:
             own_end, edges = series.end, np.linspace(0, series.end, _points(series.count) + 1)
         for metric, own in samples.items():
@@ -120,15 +134,15 @@ def _score_group(
     }
 
 
-def _edges(end: float, points: int, last: float) -> Array:
+def _edges(end: float, episodes: float, last: float) -> Array:
     """Equal slices of the range, which all runs share, and more of them up to a run's own end."""
+    points = _points(episodes)
     edges = np.linspace(0, end, points + 1)
     if not end or _reaches(end, last):
         return edges
     # Slices grow by doubling, so that runs of like length still share them.
-    width = (
-        end / points * 2 ** max(0, math.ceil(math.log2((last - end) / end * points / MAX_POINTS)))
-    )
+    wanted = max(end / points, last / _points(episodes * last / end))
+    width = end / points * 2 ** round(math.log2(wanted * points / end))
     further = end + width * np.arange(1, round((last - end) / width))
     return np.concatenate([edges, further, [last]])
 

@@ -100,7 +100,7 @@ def shown_columns(panel: PanelResult) -> list[PanelResult]:
 def scores_table(results: Results, panel: PanelResult) -> Table:
     decimals, rows = _decimals(panel), []
     columns = [
-        ({group.label: group.score for group in column.groups}, _decimals(column))
+        ({group.label: group for group in column.groups}, _decimals(column))
         for column in shown_columns(panel)
     ]
     for group in panel.groups:
@@ -112,12 +112,20 @@ def scores_table(results: Results, panel: PanelResult) -> Table:
                 "none" if group.smoothed else f"{group.episodes:,}",
                 *cells(group.score, decimals),
                 *(f"{scores[i]:,.{decimals}f}" if scores else "none" for i in (0, -1)),
-                *(cells(own.get(group.label, Estimate(None)), n)[0] for own, n in columns),
+                *(_column_cell(own.get(group.label), len(scores), n) for own, n in columns),
             ]
         )
     header = ["group", "runs", "episodes", metric_name(results, panel), INTERVAL]
     header += ["lowest", "highest", *(metric_label(each.metric) for each in shown_columns(panel))]
     return Table(header, rows, caveats=[_caveats(results, [group]) for group in panel.groups])
+
+
+def _column_cell(column: GroupResult | None, runs: int, decimals: int) -> str:
+    """A column's mean, which says so if only some of the group's runs have that column."""
+    if column is None or not column.runs:
+        return "none"
+    some = f" ({counted(len(column.runs), 'run')})" * (len(column.runs) < runs)
+    return cells(column.score, decimals)[0] + some
 
 
 def progress_table(results: Results, panel: PanelResult) -> Table:

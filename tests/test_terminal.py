@@ -3,7 +3,7 @@ import io
 import numpy as np
 
 import rollbook as rb
-from rollbook.sinks.curve import Curve
+from rollbook.sinks.chart import ReturnChart
 from rollbook.sinks.terminal import TerminalSink
 
 
@@ -36,7 +36,7 @@ def test_a_terminal_gets_a_live_display_in_which_names_stay_text(monkeypatch):
 
 
 def test_the_curve_keeps_exact_means_as_it_widens():
-    tracker, curve = rb.Tracker(1), Curve(1, width=2)
+    tracker, curve = rb.Tracker(1), ReturnChart(1, width=2)
     for reward in np.arange(8.0):
         tracker.step(reward, True, False)
         curve.add(tracker.drain())

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rollbook.episodes.summary import Summary
-from rollbook.sinks.curve import Curve
+from rollbook.sinks.chart import ReturnChart
 from rollbook.sinks.points import IterationColumns, column_means
 from rollbook.sinks.update import About, Sink, Update
 from rollbook.text import printable
@@ -27,7 +27,7 @@ class TerminalSink(Sink):
         self._title = printable(title)
         self._total = total_steps
         self._file = file or sys.stdout
-        self._curve = Curve(total_steps or 1)
+        self._chart = ReturnChart(total_steps or 1)
         self._recent: deque[tuple[int, float]] = deque([(0, 0.0)], maxlen=SPEED_WINDOW)
         self._window = "return", Summary()
         self._columns, self._means = IterationColumns(), dict[str, float]()
@@ -41,7 +41,7 @@ class TerminalSink(Sink):
 
     def recall(self, update: Update) -> None:
         self._take_window(update)
-        self._curve.add(update.episodes)
+        self._chart.add(update.episodes)
 
     def write(self, update: Update) -> None:
         if update.step > self._recent[-1][0]:
@@ -58,7 +58,7 @@ class TerminalSink(Sink):
             if not self._file.isatty():
                 self._print(f"{name}: {self._evaluations[name]}")
         if self._file.isatty():
-            self._curve.add(update.episodes)
+            self._chart.add(update.episodes)
             self._live = self._live or Live(console=Console(file=self._file), auto_refresh=False)
             self._live.start()
             self._live.update(self._display(), refresh=True)
@@ -113,7 +113,7 @@ class TerminalSink(Sink):
         parts: list[RenderableType] = [Text(self._title, "bold")]
         if self._total:
             parts.append(Group(ProgressBar(self._total, self._recent[-1][0], width=56), Text()))
-        curve = Text("\n".join(self._curve.lines()), "cyan", no_wrap=True)
+        curve = Text("\n".join(self._chart.lines()), "cyan", no_wrap=True)
         return Group(*parts, Text(self._progress()), rows, curve)
 
 

@@ -6,7 +6,7 @@ from rollbook.episodes.table import Episodes
 BARS = " ▁▂▃▄▅▆▇█"
 
 
-class Curve:
+class ReturnChart:
     """Exact mean returns over equal ranges of steps, which double when the run outgrows them."""
 
     def __init__(self, total_steps: int, width: int = 48):

@@ -179,12 +179,14 @@ def test_media_are_plain_rows_on_the_runs_clock_and_a_resume_takes_later_ones_ba
 def test_hparams_are_masked_and_their_name_stays_inside_the_run():
     secret = "hunter2hunter2"
     hparams = {"api_key": secret, "db": {"url": f"postgres://me:{secret}@db"}, "size": np.int8(3)}
-    with rb.Run("run") as run:
-        for _ in range(2):
-            run.add_hparams(hparams | {"cap": np.inf}, {"score": 1}, {"api_key": [secret]}, "../..")
+    hparams |= {"cap": np.inf, "label": (own := "swordfish9swordfish")}
+    with rb.Run("run", {"password": own}) as run:
+        for name in ("../..", f"lr-{secret}"):
+            run.add_hparams(hparams, {"score": 1}, {"api_key": [secret]}, name)
     session = json.loads(rb.read("run").table("media")["data"][0].as_py())
     assert (session["hparams"]["api_key"], session["hparams"]["size"]) == ("***", 3)
-    assert secret not in str(session)
+    stored = str(rb.read("run").table("media").to_pylist())
+    assert (secret in stored, own in stored) == (False, False)
     assert len(list(Path("run/tensorboard").glob("*/*tfevents*"))) == 2
 
 

@@ -17,7 +17,9 @@ from numpy.typing import ArrayLike
 from rollbook.digests import stored_value
 from rollbook.episodes.columns import encodable
 from rollbook.errors import InputError
+from rollbook.masking import masked, masked_text, secrets_in
 from rollbook.runs.folder import PathLike
+from rollbook.runs.manifest import plain_config
 from rollbook.runs.read import read
 from rollbook.sinks import media
 
@@ -30,6 +32,8 @@ Time = float | None
 
 class SummaryWriterMethods(ABC):
     """The base class of `Run`. Rows get the run's own step and time, as with `add_scalar`."""
+
+    _secrets: frozenset[str]  # Those of the run's config and command line.
 
     @property
     @abstractmethod
@@ -108,7 +112,10 @@ class SummaryWriterMethods(ABC):
                 for key, values in (hparam_domain_discrete or {}).items()
             },
         }
-        self._add(run_name or name or "hparams", media.as_json("hparams", session), global_step)
+        # A name is often made of the settings, secrets included.
+        known = self._secrets | secrets_in(plain_config(hparam_dict))
+        tag, session = masked_text(run_name or name or "hparams", known), masked(session, known)
+        self._add(tag, media.as_json("hparams", session), global_step)
 
     def add_histogram(
         self,

@@ -71,8 +71,10 @@ def test_flags_are_stored_resumed_and_reported(command):
         assert (list(scores)[1:], report["evaluation"]["mean"]) == (["windy", "rich", "short"], 10)
     assert set(rb.read("run").evaluations.where(eval_name="rich").steps) == {32, 64, 96}
     again = *train, "--steps", 96, "--resume", "auto", "--eval-envs"
-    assert "evaluations in windy, rich and short, not in windy" in command(*again, held_out[0])[2]
-    assert "the evaluation rich" in command(*again, *held_out, "rich=env.py:Pays(pay=9)")[2]
+    assert (
+        "has an evaluation named rich; an evaluation named short" in command(*again, held_out[0])[2]
+    )
+    assert "the evaluation rich" in command(*again, *held_out[::2], "rich=env.py:Pays(pay=9)")[2]
 
 
 @needs("jax")
@@ -95,7 +97,8 @@ def test_a_sweep_takes_them_from_its_file():
         (["big=Acrobot-v1"], "cannot evaluate in big: the policy observes"),
         (["icy=CartPole-v1(ice=1)"], "cannot evaluate in icy: unknown argument"),
         (["CartPole-v1"], "takes NAME=ENV"),
-        (["Pendulum-v1(g=2)"], "needs a name"),
+        (["Pendulum-v1(g=2)"], "takes NAME=ENV pairs"),
+        (["a=Pendulum-v1", "a=Pendulum-v1(g=2)"], "has the name a twice"),
         (['a={"wrapers": []}'], "did you mean 'wrappers'"),
         (["a=3"], "must be a name, a function or an env"),
         (["a=CartPole-v1", "--eval-episodes", 0], "eval_envs cannot take effect"),

@@ -61,7 +61,9 @@ def _mapping(name: str, items: list[str]) -> dict[str, Any]:
         key, equals, value = item.partition("=")
         if isinstance(whole := literal(item), dict):
             mapping |= whole
-        elif equals and not key.startswith("{"):
+        elif name == "eval_envs" and key in mapping:
+            raise InputError(f"eval_envs has the name {key} twice; give each env its own")
+        elif equals and not key.startswith("{") and key.count("(") == key.count(")"):
             mapping[key] = literal(value)
         else:
             pairs = PAIRS.get(name, "KEY=VALUE")

@@ -197,7 +197,8 @@ class Stored:
         before, now = (list(config.get("eval_envs", ())) for config in (self.config, asked))
         digests = (self.checkpoint or {}).get("eval_envs")
         if sorted(before) != sorted(now):
-            yield f"evaluations in {listed(before)}, not in {listed(now)}"
+            yield from (f"an evaluation named {name}" for name in before if name not in now)
+            yield from (f"no evaluation named {name}" for name in now if name not in before)
         elif digests is None and ("eval_env" in self.config) != ("eval_env" in asked):
             yield "an eval_env" if "eval_env" in self.config else "no eval_env"
         for name, each in ours.items():

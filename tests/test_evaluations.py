@@ -87,6 +87,16 @@ def test_policies_and_modes_at_one_step_are_never_pooled():
     assert sum(tag.endswith("return_mean") for tag in drawn("run")) == 4
 
 
+def test_a_baseline_at_a_step_of_its_own_is_no_point_of_the_agents_curve():
+    with rb.Run("run") as run:
+        tracker = run.tracker(1)
+        for policy, score in (("agent", 5), ("agent", 9), ("random", 1)):
+            tracker.step(1, True, False)
+            run.add_evaluation(scored(score), "custom", policy=policy)
+    assert means() == {"evaluation (agent)": [5, 9], "evaluation (random)": [1]}
+    assert [value for _, value in drawn("run")["eval/return_mean"]] == [5, 9]
+
+
 @pytest.mark.parametrize(
     ("policies", "mean"), [(("pi@1", "pi@2"), 9), (("pi@1", "pi@1"), 5), (("pi", "pi"), 9)]
 )

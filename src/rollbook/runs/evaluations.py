@@ -89,8 +89,6 @@ class CurveNames:
         self._envs: dict[str, str | None] = {}  # The digest that each name first had.
         self._modes: dict[str, str | None] = {}  # The first under each name.
         self._first: dict[tuple[str, str | None], str] = {}  # The first policy of each curve.
-        self._last: dict[tuple[str, str | None], _About] = {}
-        self._compared: set[tuple[str, str | None]] = set()
 
     def default_name(self, env: EnvIdentity | None) -> str:
         """The env's, numbered if another env has it already."""
@@ -106,13 +104,11 @@ class CurveNames:
         if about.name is None:
             return ""
         self._envs.setdefault(about.name, about.env)
-        curve = about.name, about.mode
-        last, self._last[curve] = self._last.get(curve, about), about
-        if last.step == about.step and last.policy != about.policy:
-            self._compared.add(curve)
         other_mode = self._modes.setdefault(about.name, about.mode) != about.mode
-        other_policy = self._first.setdefault(curve, about.policy) != about.policy
-        policy = about.policy if other_policy and curve in self._compared else None
+        other_policy = (
+            self._first.setdefault((about.name, about.mode), about.policy) != about.policy
+        )
+        policy = about.policy if other_policy else None
         label = _label(about.name, about.mode if other_mode else None, policy)
         return "" if label == main else label
 
@@ -125,7 +121,7 @@ class Curve(NamedTuple):
 
     name: str | None  # None where the rows have none, as those of format 1.
     mode: str | None
-    policy: str | None  # Only where the run set several against each other.
+    policy: str | None  # Only where the run evaluated several.
     envs: tuple[str, ...]  # Digests. A name that the user chose may cover several.
     label: str
     replaced: int  # Evaluations left out, as a later one at their step stands for them.
@@ -177,14 +173,12 @@ def _standing(evaluations: Episodes) -> Episodes:
 
 
 def _by_policy(played: Played) -> dict[str | None, Played]:
-    """Two policies at one step were being compared. Otherwise one goes by several names."""
-    steps = {about.step for about, _ in played}
-    if len({(about.step, about.policy) for about, _ in played}) == len(steps):
-        return {None: played}
+    """Rows of format 1 name none, and go with the first policy that the run went on with."""
+    first = next((about.policy for about, _ in played if about.name), "")
     parts: dict[str | None, Played] = {}
-    for each in played:
-        parts.setdefault(each[0].policy, []).append(each)
-    return parts
+    for about, episodes in played:
+        parts.setdefault(about.policy if about.name else first, []).append((about, episodes))
+    return parts if len(parts) > 1 else {None: played}
 
 
 def _last_at_each_step(played: Played) -> Played:

@@ -43,7 +43,8 @@ def is_recording(frame, packages):
 
 
 def share(train, packages=RECORDING):
-    from rollbook.runs.writer import WriteBuffer, Writer
+    from rollbook.runs.buffer import WriteBuffer
+    from rollbook.runs.writer import Writer
 
     spent, marks, clocks = [0.0], [], []
     flush, add_tracker = Writer._flush_in_background, WriteBuffer.add_tracker

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -147,9 +148,26 @@ ENDINGS = {
     "main": (f"def main(): {OPEN}\nsys.exit(main())", "finished"),
     "in_main": (f"def main(): {OPEN}; raise SystemExit(1)\nsys.exit(main())", "interrupted"),
     "error": (f"{OPEN}; 1 / 0", "failed"),
+    "returns_1": (f"def main(): {OPEN}; return 1\nsys.exit(main())", "interrupted"),
+    "returns_0": (f"def main(): {OPEN}; code = 0; return code\nsys.exit(main())", "finished"),
+    "passed_on": (
+        f"def train(): {OPEN}; code = 2; return code\ndef main(): return train()\n"
+        "raise SystemExit(main())",
+        "interrupted",
+    ),
+    "negated": (f"def main(): {OPEN}; return True\nsys.exit(not main())", "finished"),
+    "survived": (f"def main(): {OPEN}; 1 / 0\ntry: main()\nexcept Exception: pass", "interrupted"),
+    "thread": (f"def main(): {OPEN}\nThread(target=main).start()", "finished"),
+    "in_thread": (f"def main(): {OPEN}; 1 / 0\nThread(target=main).start()", "interrupted"),
+    "child": (f"def main(): {OPEN}\nProcess(target=main).start()", "finished"),
+    "in_child": (f"def main(): {OPEN}; 1 / 0\nProcess(target=main).start()", "failed"),
 }
 EACH_IN_A_FORK = """
-import os, sys, pandas, rollbook as rb
+import atexit, os
+atexit.register(os._exit, 0)  # It runs last, and saves the time of a tidy exit.
+import multiprocessing, sys, pandas, rollbook as rb
+from threading import Thread
+Process = multiprocessing.get_context("fork").Process
 rb.Run
 for name, (script, _) in %r.items():
     if not os.fork():
@@ -187,6 +205,16 @@ def test_reopening_and_closing_a_run_keeps_its_status(status):
     with rb.Run(path, resume=True) as run:
         episodes(run.tracker(1), 1)
     assert rb.read(path).status == "finished"
+
+
+def test_another_script_is_warned_of_its_code_only_if_it_goes_on_training():
+    with rb.Run("run", code=[lambda: 1]) as run:
+        episodes(run.tracker(1), 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        run = rb.Run("run", resume=True, code=[lambda: 2])
+    with run, pytest.warns(UserWarning, match="a change of the code"):
+        run.tracker(1)
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
@@ -237,7 +265,7 @@ def test_a_reader_on_windows_does_not_stop_a_run_from_closing(method, monkeypatc
     real = getattr(Path, method)
 
     def shared(self, *target, **options):
-        if Path(*target or [self]).suffix in (".log", ".tail", ".json"):
+        if (path := Path(*target or [self])).suffix in (".log", ".tail", ".json") and path.exists():
             raise PermissionError(errno.EACCES, "The process cannot access the file")
         return real(self, *target, **options)
 

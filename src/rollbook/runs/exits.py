@@ -1,15 +1,24 @@
 """How a program leaves an open run: by a signal, by an error, or by exiting."""
 
+import atexit
 import builtins
 import dis
+import multiprocessing.util
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
+from itertools import dropwhile, filterfalse, takewhile
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-GUARDED = {"rollbook.episodes.tracker", "rollbook.runs.writer", "rollbook.runs.trackers"}
+from rollbook.sources import is_users_module
+
+GUARDED = {
+    *("rollbook.episodes.tracker", "rollbook.runs.trackers"),
+    *("rollbook.runs.buffer", "rollbook.runs.writer"),
+}
 SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGALRM") if hasattr(signal, name)
 ]
@@ -29,11 +38,7 @@ class _Deferring:
         self._waiting = False
 
     def __call__(self, number: int, frame: FrameType | None) -> Any:
-        outermost, caller = None, frame
-        while caller:
-            if _is_guarded(caller):
-                outermost = caller
-            caller = caller.f_back
+        outermost = next(filter(_is_guarded, reversed(_stack(frame))), None)
         if outermost is None or self._waiting:  # A second Ctrl-C is never held back.
             return self.handler(number, frame)
         before, self._waiting = sys.getprofile(), True
@@ -76,25 +81,27 @@ def _in_main_thread() -> bool:
 
 
 def status_after(error: object) -> str:
-    if error is None or (isinstance(error, SystemExit) and not error.code):
+    code = error.code if isinstance(error, SystemExit) else error
+    if code is None or (isinstance(code, int) and not code):
         return "finished"
     return "failed" if isinstance(error, Exception) else "interrupted"
 
 
 class ScriptExit:
-    """How the script ends, for a run that is still open then.
+    """Closes a run that is still open when the script ends, with the status of that end.
 
     Python tells `atexit` of an error, but not of a `SystemExit`. So `sys.exit` is watched for its
-    code, and the frames that opened the run show whether they came to their ends.
+    code, and the calls that opened the run show whether they came to their ends.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, close: Callable[[str], None]) -> None:
+        self._close = close
         self._exit: SystemExit | None = None
-        self._frames: list[tuple[FrameType, int, int]] = []  # Innermost first.
-        frame = sys._getframe(2) if _in_main_thread() else None  # The caller of `Run`.
-        while frame:
-            self._frames.append((frame, frame.f_lasti, frame.f_lineno))
-            frame = frame.f_back
+        frames = _stack(sys._getframe(2))  # From the caller of `Run`.
+        if not _in_main_thread():  # How a pool's or a queue's own calls end says nothing.
+            main = _stack(sys._current_frames().get(threading.main_thread().ident or 0))
+            frames = [*filterfalse(_is_a_librarys, frames), *dropwhile(_is_a_librarys, main)]
+        self._calls = [_Call(each, each.f_lasti, each.f_lineno) for each in frames]
         self._originals = {
             (module, name): getattr(module, name)
             for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit"))
@@ -105,28 +112,101 @@ class ScriptExit:
                 setattr(module, name, original := _WatchedExit(original))
                 self._originals[module, name] = original
             original.watchers.append(self)
+        atexit.register(self._at_exit)
+        self._in_child = None
+        if multiprocessing.parent_process() and _in_main_thread():  # A fork skips `atexit`.
+            self._in_child = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
-    def status(self) -> str:
-        if hasattr(sys, "ps1"):  # A prompt notes every error, and none of them ended it.
-            return "finished"
-        if error := getattr(sys, "last_value", None):
-            return status_after(error)
-        if not self._frames or _returned(self._frames[-1][0]):
-            return "finished"
-        if self._exit is not None:
-            return status_after(self._exit)
-        # `sys.exit(main())` took its function before the run was open. There, `main` has returned.
-        frame, instruction, line = next(each for each in self._frames if not _returned(each[0]))
-        on_its_result = frame.f_lineno == line and frame.f_lasti != instruction
-        return "finished" if on_its_result and frame is not self._frames[0][0] else "interrupted"
-
-    def forget(self) -> None:
-        self._frames = []
+    def stop_watching(self) -> None:
+        """For a `with` block, which knows how it ends. If it never does, it was interrupted."""
+        self._calls = []
         originals, self._originals = self._originals, {}
         for (module, name), watched in originals.items():
             watched.watchers.remove(self)
             if not watched.watchers and getattr(module, name) is watched:
                 setattr(module, name, watched.original)
+
+    def cancel(self) -> None:
+        self.stop_watching()
+        atexit.unregister(self._at_exit)
+        if self._in_child:
+            self._in_child.cancel()
+
+    def _at_exit(self) -> None:
+        self._close(self._status())
+
+    def _status(self) -> str:
+        if hasattr(sys, "ps1"):  # A prompt notes every error, and none of them ended it.
+            return "finished"
+        if error := getattr(sys, "last_value", None) or sys.exc_info()[1]:
+            return status_after(error)
+        if not self._calls:
+            return "interrupted"
+        running = _stack(sys._getframe())  # In a child process, those of `multiprocessing`.
+        returned = list(takewhile(lambda call: call.has_returned, self._calls))
+        left = self._calls[len(returned) : len(returned) + 1]
+        if not left or left[0].frame in running:
+            return "finished"
+        if self._exit is not None:
+            return status_after(self._exit)
+        # `sys.exit(main())` took its function before the run was open, so it is not watched.
+        if not (returned and left[0].ended_on_its_line):
+            return "interrupted"
+        return status_after(SystemExit(_result(returned) if left[0].only_passed_on else None))
+
+
+class _Call(NamedTuple):
+    """A frame, and where it stood when the run was opened."""
+
+    frame: FrameType
+    offset: int
+    line: int
+
+    @property
+    def has_returned(self) -> bool:
+        last = self.frame.f_code.co_code[self.frame.f_lasti]
+        return dis.opname[last].startswith(("RETURN", "YIELD"))
+
+    @property
+    def ended_on_its_line(self) -> bool:
+        return self.frame.f_lineno == self.line and self.frame.f_lasti != self.offset
+
+    @property
+    def only_passed_on(self) -> bool:
+        """Whether it ended by giving what it was waiting for to another call, or to `raise`."""
+        since = [each.opname for each in self.instructions() if each.offset > self.offset]
+        return all("CALL" in name or name == "RAISE_VARARGS" for name in since)
+
+    def instructions(self) -> list[dis.Instruction]:
+        """Up to the one at which it ended."""
+        every = dis.get_instructions(self.frame.f_code)
+        return [each for each in every if each.offset <= self.frame.f_lasti]
+
+
+def _result(returned: list[_Call]) -> object:
+    """What the outermost gave back, if its `return` names a constant or a variable. Else None."""
+    for call in reversed(returned):
+        *_, before, last = call.instructions()
+        if last.opname == "RETURN_CONST":
+            return last.argval
+        if last.is_jump_target:  # The value may have come from either branch.
+            break
+        if before.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            return before.argval
+        if before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            return call.frame.f_locals.get(before.argval)
+        if not before.offset <= call.offset < last.offset:  # Unless it is `return train()`.
+            break
+    return None
+
+
+def _is_a_librarys(frame: FrameType) -> bool:
+    return not is_users_module(frame.f_globals.get("__name__"))
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    """Innermost first."""
+    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
 
 
 class _WatchedExit:
@@ -141,7 +221,3 @@ class _WatchedExit:
             for watcher in self.watchers if _in_main_thread() else ():
                 watcher._exit = SystemExit(exit_.code)
             raise
-
-
-def _returned(frame: FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(("RETURN", "YIELD"))

@@ -145,7 +145,8 @@ class RunFolder:
         patterns |= {self.path / table: "*through-attempt-*" for table in TABLES}
         kept = {(file.parent.name, file.stem) for file in keep}
         for folder, pattern in patterns.items():
-            for file in folder.glob(pattern):
+            # A journal goes before its tail, or a reader would take it for all the rows.
+            for file in sorted(folder.glob(pattern), reverse=True):
                 if (folder.name, file.name.partition(".")[0]) not in kept:  # With their tails.
                     with suppress(PermissionError):  # On Windows, while a reader has it open.
                         file.unlink()

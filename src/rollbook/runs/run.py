@@ -1,6 +1,5 @@
 """A run that is being written."""
 
-import atexit
 import os
 import sys
 import warnings
@@ -26,6 +25,7 @@ from rollbook.rollouts.evaluate import evaluate
 from rollbook.rollouts.policies import action_mode
 from rollbook.runs.attempt import RunAttempt
 from rollbook.runs.blocks import BlockFeed, as_block
+from rollbook.runs.buffer import WriteBuffer
 from rollbook.runs.evaluations import policy_name
 from rollbook.runs.exits import ScriptExit, defer_signals, status_after
 from rollbook.runs.feed import SinkFeed
@@ -35,7 +35,7 @@ from rollbook.runs.manifest import STATUSES, plain_config
 from rollbook.runs.resume import Resume, state_dict
 from rollbook.runs.summary_writer import SummaryWriterMethods
 from rollbook.runs.trackers import TrackedEnvs
-from rollbook.runs.writer import WriteBuffer, Writer
+from rollbook.runs.writer import Writer
 from rollbook.sinks.choosing import chosen_sinks, with_implied_sinks
 from rollbook.sinks.tensorboard import tensorboard_command
 from rollbook.sinks.terminal import TerminalSink
@@ -96,9 +96,10 @@ class Run(SummaryWriterMethods):
             self._blocks = BlockFeed(self.tracker, self._buffer.log, self.step, resumed.paused)
             self._writer = Writer(self._buffer, attempt, self._feed.own)
             on_failure.pop_all()
-        self._release_signals, self._script = defer_signals(), ScriptExit()
-        atexit.register(self._close_at_exit)
-        if self.step and not self.rank:
+        self._release_signals, self._script = defer_signals(), ScriptExit(self._close_as)
+        # A script that only closes or evaluates the run changes nothing.
+        self._unannounced = bool(self.step and not self.rank)
+        if config is not None or resume is not True:
             self._warn_of_changes()
 
     @property
@@ -314,8 +315,7 @@ class Run(SummaryWriterMethods):
         if status not in (None, *STATUSES):
             raise unknown("status", status, STATUSES)
         self.closed = True
-        atexit.unregister(self._close_at_exit)
-        self._script.forget()
+        self._script.cancel()
         idle, buffer, writer = self.step == self.first_step, self._buffer, self._writer
         # A run that counts no steps makes its progress by logging.
         if status is None and self._keeps_status and idle and (self.step or not buffer.has_logged):
@@ -349,7 +349,7 @@ class Run(SummaryWriterMethods):
         warn_of_unseen(buffer.unseen_columns if self.step else {})
 
     def __enter__(self) -> "Run":
-        self._script.forget()
+        self._script.stop_watching()
         return self
 
     def __exit__(
@@ -358,7 +358,9 @@ class Run(SummaryWriterMethods):
         self._close_as(status_after(error))
 
     def _warn_of_changes(self) -> None:
-        manifest = self._attempt.manifest
+        if not self._unannounced:
+            return
+        self._unannounced, manifest = False, self._attempt.manifest
         before = identity_of(manifest | {"attempts": manifest["attempts"][:-1]}, (), self.step)
         if changes := identity_of(manifest, ()).changes[len(before.changes) :]:
             warnings.warn(
@@ -375,9 +377,6 @@ class Run(SummaryWriterMethods):
         self._release_signals()
         warnings.warn(f"{self.path} was deleted while the run was open", stacklevel=3)
 
-    def _close_at_exit(self) -> None:
-        self._close_as(self._script.status())
-
     def _close_as(self, status: str) -> None:
         self.close(None if status == "finished" else status)
 
@@ -393,6 +392,7 @@ class Run(SummaryWriterMethods):
         continues: bool = False,
         env: EnvIdentity | None = None,
     ) -> Tracker:
+        self._warn_of_changes()
         return self._buffer.add_tracker(
             num_envs, autoreset, columns, reward, self._on_settled, continues, env
         )

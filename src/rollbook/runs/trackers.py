@@ -182,8 +182,10 @@ class TrackedEnvs:
     def ended(self) -> list[Tracker]:
         """End the envs that were closed or dropped, and not stepped since. Gives their trackers."""
         trackers = []
-        while self._done:
-            env, steps = self._done.pop(next(iter(self._done)))
+        for key in list(self._done):  # Other threads and the garbage collector change it.
+            env, steps = self._done.pop(key, (None, None))
+            if env is None:
+                continue
             if steps is None:
                 del self._live[id(env)]
             if steps in (None, proxy.tracker_of(env).steps):

@@ -17,7 +17,7 @@ from rollbook.runs.evaluations import Curve
 from rollbook.runs.identity import shown
 from rollbook.runs.manifest import ENV_STEPS
 from rollbook.runs.read import RunData
-from rollbook.sinks.curve import Curve as Bars
+from rollbook.sinks.chart import ReturnChart
 
 WIDTH, HEIGHT, SMALL_HEIGHT = 60, 8, 3
 MAX_COLUMNS = 8
@@ -42,7 +42,7 @@ def sketches(
         heading = f"smoothed means of {shaped}return as logged, not episodes, {extent}"
         found.append(_framed(heading, _line(*logged, end), end, HEIGHT))
     for column in [RETURN, *numeric_columns(data, episodes)[:MAX_COLUMNS]]:
-        bars = Bars(end, WIDTH)
+        bars = ReturnChart(end, WIDTH)
         bars.add(Episodes({"step": episodes.steps, RETURN: episodes[column]}))
         if column == RETURN:
             found.append(_framed(f"mean {shaped}return, {extent}", bars, end, HEIGHT, window))
@@ -75,9 +75,9 @@ def _span(end: int) -> int:
     return -(-end // WIDTH)
 
 
-def _line(steps: Array, means: Array, end: int) -> Bars:
+def _line(steps: Array, means: Array, end: int) -> ReturnChart:
     """Each bar is one of the means, or is read off the line through them: never their mean."""
-    bars, span = Bars(end, WIDTH), _span(end)
+    bars, span = ReturnChart(end, WIDTH), _span(end)
     if len(steps):
         own = (steps // span).clip(max=-(-end // span) - 1)
         places = np.arange(own[0], own[-1] + 1) * span
@@ -88,7 +88,11 @@ def _line(steps: Array, means: Array, end: int) -> Bars:
 
 
 def _framed(
-    heading: str, bars: Bars, end: int, height: int, window: tuple[str, Episodes] | None = None
+    heading: str,
+    bars: ReturnChart,
+    end: int,
+    height: int,
+    window: tuple[str, Episodes] | None = None,
 ) -> list[str]:
     """With an axis on which the window is marked. No lines for no curve."""
     if not (lines := bars.lines(height)):

@@ -4,6 +4,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -123,11 +124,13 @@ class RankFollower:
 
     def _others_are_writing(self) -> bool:
         found = self._writers()
-        return any(
-            entry["writer"] != found[0]["writer"]
-            and is_writing(entry, self._folder.journal(entry["attempt"], rank))
-            for rank, entry in found.items()
-        )
+        with suppress(FileNotFoundError):
+            return any(
+                entry["writer"] != found[0]["writer"]
+                and is_writing(entry, self._folder.journal(entry["attempt"], rank))
+                for rank, entry in found.items()
+            )
+        return True  # A rank has just reopened, into a new journal.
 
     def _writers(self) -> dict[int, Manifest]:
         return writers(self._folder.read_manifest())
@@ -156,7 +159,11 @@ class RankFollower:
             if entry and (stopping or entry["attempt"] >= self._attempt):
                 path = partial(self._folder.journal, entry["attempt"], rank)
                 journal = journal or JournalReader(path)
-                yield from journal.chunks()
+                try:
+                    yield from journal.chunks()
+                except FileNotFoundError:  # A rank that is only now joining drops its old journal.
+                    if entry["attempt"] >= self._attempt:
+                        raise
                 stopping = stopping or entry["status"] != "running"
             if stopping:
                 return

@@ -105,7 +105,8 @@ def test_links_lead_somewhere():
 
 
 def test_imports_point_one_way():
-    order = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    packages = (ROOT / "docs/architecture.md").read_text().partition("\n## ")[0]
+    order = re.findall(r"^\| `(\w+)` \|", packages, re.MULTILINE)
     for path in (ROOT / "src/rollbook").glob("*/*.py"):
         package, tree = path.parent.name, ast.parse(path.read_text())
         modules = [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]

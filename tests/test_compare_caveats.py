@@ -83,13 +83,15 @@ def test_finished_runs_with_other_budgets_are_scored_at_one_step_and_drawn_whole
     assert (short["caveats"], long["caveats"]) == ([], ["trained on, and scores 75.5 at step 80"])
 
 
-def test_one_short_trial_among_many_runs_sets_nobodys_range():
+@pytest.mark.parametrize("status", [None, "interrupted"])
+def test_one_short_trial_among_many_runs_sets_nobodys_range(status):
     for seed in range(3):
-        make_run(f"runs/quick{seed}", [10] * 20, algorithm="quick", steps=20)
-        make_run(f"runs/good{seed}", np.arange(20), algorithm="good", steps=20)
+        make_run(f"runs/quick{seed}", [10] * 20, algorithm="quick", steps=20, status=status)
+        make_run(f"runs/good{seed}", np.arange(20), algorithm="good", steps=20, status=status)
     make_run("runs/trial", [0, 1], algorithm="good", steps=2)
-    found = [(group["mean"], group["caveats"]) for group in groups("runs")]
-    assert found == [(1, ["only up to step 2"]), (18.5, []), (10, [])]
+    found = groups("runs")
+    assert [group["mean"] for group in found] == [1, 18.5, 10]
+    assert found[0]["caveats"] == ["only up to step 2"]
 
 
 def test_a_column_that_only_some_runs_have_says_so():

@@ -16,7 +16,6 @@ from rollbook.analysis.results import GroupResult, PanelResult, Results
 from rollbook.text import counted, listed
 
 COLUMNS = 3
-ROW_GAP = 0.1  # As a share of a panel's height.
 # Sizes are in inches.
 PANEL_WIDTH, MIN_WIDTH, CURVE_HEIGHT = 3.4, 6.5, 2.7
 ROW_HEIGHT, MARGINS, LINE_HEIGHT, LETTER_WIDTH = 0.42, 1.0, 0.17, 0.066
@@ -48,6 +47,8 @@ STYLE: dict[Any, Any] = {
     "ytick.major.size": 0,
     "legend.frameon": False,
     "figure.constrained_layout.wspace": 0.05,
+    "figure.constrained_layout.hspace": 0,  # It is a share of the whole sheet, however tall.
+    "figure.constrained_layout.h_pad": 0.07,
 }
 _NO_DATES = {
     "pdf": {"CreationDate": None},
@@ -180,7 +181,7 @@ def _height(results: Results, name: str) -> float:
 
 def _by_panel(part: SubFigure, results: Results, name: str) -> None:
     cells, pens = _cells(results, name), plots.pens_for(results)
-    grid = part.add_gridspec(*_grid(cells), hspace=ROW_GAP)
+    grid = part.add_gridspec(*_grid(cells))
     # Beside the labels of the rows, a panel has about this many letters for its title.
     room = (width_of(results) / grid.ncols - 0.7) / TITLE_LETTER_WIDTH
     for (row, column), panel in cells.items():
@@ -205,7 +206,7 @@ def _aggregate(part: SubFigure, results: Results) -> None:
     assert results.aggregate
     heights, pens = _aggregate_heights(results), plots.pens_for(results)
     ratios = [height - MARGINS * 0.8 for height in heights]
-    grid = part.add_gridspec(len(heights), 2, height_ratios=ratios, hspace=ROW_GAP)
+    grid = part.add_gridspec(len(heights), 2, height_ratios=ratios)
     plots.iqm(part.add_subplot(grid[0, 0]), results.aggregate, pens, tables.final_window(results))
     plots.profiles(part.add_subplot(grid[:, 1]), results.aggregate, pens)
     if results.aggregate.improvements:

@@ -233,7 +233,7 @@ class Grouping:
         name_of = self.tasks.family if "env_name" in self.keys else self.tasks.names.__getitem__
         variants: dict[str, Callable[[RunSeries], str]] = {
             "train_env": lambda series: self._special["env"](series.run),
-            "mode": lambda series: as_text(series.curve and series.curve.mode),
+            "mode": lambda series: as_text((series.curve and series.curve.mode) or "unknown"),
             "eval_env": lambda series: name_of(self.tasks.played(series)),
             "eval wrappers": lambda series: short_text([w for e in series.envs for w in e.method]),
         }

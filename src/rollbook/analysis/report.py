@@ -24,7 +24,9 @@ def page(results: Results, names: Sequence[str]) -> str:
     style = (resources.files("rollbook.analysis") / "report.css").read_text("utf-8")
     episodes = sum(run.covered for run in results.runs if not run.series.smoothed)
     groups = [group for panel in results.panels for group in panel.groups]
-    facts = [counted(run_count(groups), "run"), counted(len(results.labels), "group")]
+    runs, scored = len({each.run for group in groups for each in group.series}), run_count(groups)
+    facts = [counted(runs, "run") + f", {runs - scored:,} of them not scored" * (scored < runs)]
+    facts.append(counted(len(results.labels), "group"))
     facts += [f"{episodes:,} {measure.episodes}", f"metric: {tables.metric_name(results)}"]
     notes = "".join(f"<li>{escape(note)}</li>" for note in results.notes)
     return f"""<!doctype html>

@@ -65,10 +65,10 @@ def _stopped_early(repeats: Sequence[RunSeries]) -> list[RunSeries]:
 
 def _trials(groups: Groups, stopped: set[RunSeries]) -> set[RunSeries]:
     """A few finished runs of under half the usual length, as from trying a script out."""
-    whole = [s for own in groups.values() for s in own if s.run.finished and s not in stopped]
-    usual = median_low([series.run.step for series in whole] or [0])
-    short = {series for series in whole if series.run.step < usual / 2}
-    return short if len(short) < len(whole) * TRIAL_SHARE else set()
+    others = [each for own in groups.values() for each in own if each not in stopped]
+    usual = median_low([each.run.step for each in others] or [0])
+    short = {each for each in others if each.run.finished and each.run.step < usual / 2}
+    return short if len(short) < len(others) * TRIAL_SHARE else set()
 
 
 def _range(groups: Groups, stopped: set[RunSeries]) -> float:

@@ -129,6 +129,22 @@ def test_another_trainers_log_never_repeats_a_run_that_rollbook_trained():
     assert [label for _, label, _ in places()] == ["ppo", "ppo, imported=tensorboard"]
 
 
+def test_a_path_inside_a_setting_is_shown_by_its_short_name():
+    for name in "ab":
+        stages = [{"load": f"file:///home/alice/{name}.pt", "from": "https://example.org/x/y"}]
+        make_run(f"runs/{name}", [1], stages=stages)
+    comparison = rb.compare("runs")
+    assert "alice" not in str(comparison) + str(comparison.settings)
+    assert '"https://example.org/x/y", "load": "a.pt"' in str(comparison.settings)
+
+
+def test_folders_that_are_pooled_by_their_names_alone_are_named():
+    for kind in ("expert", "random"):
+        make_run(f"runs/{kind}", [1], data=f"/data/{kind}/train")
+    assert "If they do not, use --group-by data." in notes("runs")
+    assert len(groups("runs", group_by="data")) == 2
+
+
 def test_runs_that_share_no_folder_are_not_named_by_their_whole_paths():
     runs = [Path("/home/me/runs/a"), Path("/scratch/me/runs/b"), Path("/scratch/me/old/b")]
     assert _short_names(runs) == ["runs/a", "runs/b", "old/b"]

@@ -19,6 +19,7 @@ Key = TypeVar("Key", bound=Hashable)
 UNNAMED_ENV, ALL_ENVS = "unnamed env", "all envs"
 MAX_VALUE = 48
 MAX_DETAILS = 3
+_FOLDERS = re.compile(r"(?<![\w./)\]-])((file://|~)?/([\w.@+-]+/)+|[A-Z]:\\+([\w.@+-]+\\+)+)(?=\w)")
 
 
 class Task(NamedTuple):
@@ -40,9 +41,14 @@ def split(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[I
     return parts
 
 
+def without_paths(value: object) -> str:
+    """A value as text, with the short name of each absolute path in it."""
+    return _FOLDERS.sub("", as_text(short_paths(value)))
+
+
 def short_text(value: object) -> str:
     """A value for a label: with no folders, and cut in the middle if it is long."""
-    text, half = as_text(short_paths(value)), MAX_VALUE // 2
+    text, half = without_paths(value), MAX_VALUE // 2
     return text if len(text) <= MAX_VALUE else f"{text[:half]}…{text[-half:]}"
 
 

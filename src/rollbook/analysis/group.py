@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rollbook.analysis.envs import Tasks, recorded, short_text, split
+from rollbook.analysis.envs import Tasks, recorded, short_text, split, without_paths
 from rollbook.analysis.load import Measure, RunInfo, RunSeries
 from rollbook.analysis.results import Panel
 from rollbook.errors import unknown
@@ -105,7 +105,7 @@ class Grouping:
         return _differing(list(dict.fromkeys(map(self.setups.__getitem__, runs))))
 
     def fact(self, run: RunInfo, key: str) -> str:
-        return self.setups[run].facts.get(key, "none")
+        return without_paths(self.setups[run].facts.get(key, "none"))
 
     def source(self, run: RunInfo) -> str | None:
         """The format of an import that has only a name to go by, which many trainers share."""
@@ -349,7 +349,7 @@ def _named(algorithm: str, parts: Parts, several: bool) -> Parts:
 def _kind(run: RunInfo, series: RunSeries) -> str:
     """What is never pooled with the rest: other quantities, and runs that changed on the way."""
     changes = run.identity.changes
-    changed = f" (changed {listed(map(as_text, changes), 2)})" * bool(changes)
+    changed = f" (changed {listed(map(without_paths, changes), 2)})" * bool(changes)
     return changed + " (smoothed means)" * series.smoothed + " (shaped reward)" * series.shaped
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from statistics import fmean
 
 from rollbook.analysis.aggregate import in_different_envs
-from rollbook.analysis.envs import UNNAMED_ENV, is_mixture, recorded, split
+from rollbook.analysis.envs import UNNAMED_ENV, is_mixture, recorded, split, without_paths
 from rollbook.analysis.group import CODE, Grouping, knows_less
 from rollbook.analysis.load import SLACK, Measure, RunInfo
 from rollbook.analysis.results import ENOUGH_RUNS, Aggregate, GroupResult, PanelResult, RunResult
@@ -206,10 +206,13 @@ def _behind(panels: Sequence[PanelResult]) -> Iterator[str]:
 
 def _repeats(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str]:
     pooled: dict[str, None] = {}
+    elsewhere: dict[str, None] = {}
     twins, blank = [], []
     for group in _scored_groups(panels).values():
         runs = [result.run for result in group.runs]
         pooled |= dict.fromkeys(grouping.differing(runs))
+        for own in split(runs, grouping.setups.__getitem__).values():
+            elsewhere |= dict.fromkeys(_in_other_folders(own))
         if len({grouping.setups[run].env for run in runs}) > 1:
             pooled["their env"] = None
         if len(runs) > 1 and not any("seed" in key.lower() for run in runs for key in run.config):
@@ -219,6 +222,11 @@ def _repeats(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str]
         twins += [run for own in alike.values() if len(own) > 1 for run in own]
     if pooled:
         yield f"Runs that differ in {listed(pooled)} are pooled as repeats."
+    if elsewhere:
+        yield (
+            f"Paths under {listed(elsewhere)} have one name in different folders, and are taken to "
+            f"hold the same. If they do not, use --group-by {' '.join(elsewhere)}."
+        )
     if blank:
         yield (
             f"Runs that name no seed are taken as repeats: {_names(blank)}. If they are not, use "
@@ -229,6 +237,17 @@ def _repeats(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str]
             f"Some runs share both settings and seed: {_names(twins)}. If they are copies, the "
             "intervals are too narrow."
         )
+
+
+def _in_other_folders(repeats: Sequence[RunInfo]) -> Iterator[str]:
+    """Settings that are equal only by their short names, with no digest to bear that out."""
+    for key in repeats[0].identity.method_settings:
+        paths = {path for run in repeats if isinstance(path := run.config.get(key), str)}
+        codes = (run.identity.code or {} for run in repeats)
+        if len(paths) > 1 and len(set(map(without_paths, paths))) == 1:
+            is_code = any(".py:" in path for path in paths)
+            if not all(code and (is_code or f"the file of {key}" in code) for code in codes):
+                yield key
 
 
 def _unknowns(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str]:
@@ -266,11 +285,11 @@ def _unknowns(panels: Sequence[PanelResult], grouping: Grouping) -> Iterator[str
             f"{_names(apart)}."
         )
     namesakes = split(runs, lambda run: (setups[run].env, grouping.fact(run, "algorithm")))
-    for own in namesakes.values():
-        if len(split(own, grouping.source)) > 1:
+    for alike in namesakes.values():
+        if len(split(alike, grouping.source)) > 1:
             yield (
                 "Imports that have too few settings to show that they repeat other runs stand "
-                f"apart: {_names([run for run in own if grouping.source(run)])}. If they do, use "
+                f"apart: {_names([run for run in alike if grouping.source(run)])}. If they do, use "
                 "--group-by algorithm."
             )
 
@@ -316,7 +335,7 @@ def _runs(panels: Sequence[PanelResult], measure: Measure) -> Iterator[str]:
             yield f"{sentence}: {'every run' if len(runs) == everyone > 1 else _names(runs)}."
     changed = (result.run for result in results if result.run.identity.changes)
     for changes, runs in split(changed, lambda run: run.identity.changes).items():
-        yield f"Changed on resuming, {listed(map(as_text, changes))}: {_names(runs)}."
+        yield f"Changed on resuming, {listed(map(without_paths, changes))}: {_names(runs)}."
 
     short = [each.series.run for panel in panels for g in panel.groups for each in g.unscored]
     unfinished = dict.fromkeys(

@@ -347,7 +347,7 @@ def _read_yaml(path: Path) -> Config:
         items = loader.construct_sequence(node, deep=True)
         return dict(*items) if tag.endswith("collections.OrderedDict") else items
 
-    class Loader(yaml.SafeLoader):
+    class Loader(yaml.SafeLoader):  # type: ignore[misc]
         """Its own class, so that `safe_load` stays as it is for the rest of the program."""
 
     Loader.add_multi_constructor("tag:yaml.org,2002:python/", as_data)

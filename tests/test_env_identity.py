@@ -1,9 +1,11 @@
 """Every env names itself: the same by any route, and differently if the task differs."""
 
 import dataclasses
+import operator
 import os
 import random
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -124,14 +126,51 @@ def test_envs_that_differ_are_other_tasks():
         *(Ten(), Ten(r=100), Ten(n=5), Ten(size=4), changed(Ten(), wind=1), Gusts(Ten())),
         *(Plain(1), Plain(2), wrappers.TimeLimit(Ten(), 3), opened(Ten, action_repeat=2)),
         *(wrappers.TransformReward(Ten(), lambda r, k=k: r * k) for k in (2, 3)),
-        # The env burns its fuel, so only the way it was made can tell how much it had.
-        *(opened(lambda fuel=fuel: Ten(fuel=fuel)) for fuel in (1, 2)),
-        opened(Ten, env_kwargs={"fuel": 3}),
+        *(Ten(fuel=1), opened(lambda: Ten(fuel=2)), opened(Ten, env_kwargs={"fuel": 3})),
+        changed(gym.make("CartPole-v1"), theta_threshold_radians=1),
+        changed(gym.make("Acrobot-v1"), AVAIL_TORQUE=[-2, 0, 2]),
+        *(gym.make("Acrobot-v1"), changed(gym.make("Acrobot-v1"), _terminal=lambda: False)),
+        changed(Ten(), batch_size=3),
         gym.vector.SyncVectorEnv([Ten, lambda: Ten(r=2)]),
         *(gym.make("FrozenLake-v1", is_slippery=each) for each in (True, False)),
         *(gym.make("CartPole-v1"), changed(gym.make("CartPole-v1"), gravity=3)),
     ]
     assert len({identify(env).task for env in envs}) == len(envs)
+
+
+def test_an_argument_that_is_used_up_counts_as_it_was_at_first():
+    found = one(env := Ten(fuel=50), opened(lambda: Ten(fuel=50)))
+    assert one(played(env), opened(Ten, env_kwargs={"fuel": 50})) == found
+    assert found.name == "test_env_identity.py:Ten(fuel=50)"
+
+
+def test_an_envs_tables_and_the_files_that_it_has_read_count():
+    class Market(Ten):
+        def __init__(self, path="prices.txt"):
+            self.path, self.fees = path, {"buy": 1}
+            self.counts = {"steps": 0}
+            with Path(self.path).open() as lines:
+                self.prices = [float(line) for line in lines]
+
+        def step(self, action):
+            operator.setitem(self.counts, "steps", 1)
+            return 0, self.prices[0] - self.fees["buy"], True, False, {}
+
+    Path("prices.txt").write_text("1")
+    first, cheaper = one(Market(), played(Market())), Market()
+    cheaper.fees["buy"] = 0
+    Path("prices.txt").write_text("2")
+    assert len({first.task, identify(cheaper).task, identify(Market()).task}) == 3
+
+
+@needs("highway_env")
+def test_highway_env_is_known_by_its_config_however_that_was_set():
+    make = partial(gym.make, "highway_env:merge-v1")
+    edited = make(render_mode="rgb_array")
+    edited.unwrapped.configure({"collision_reward": -5})
+    found = one(edited, played(make(config={"collision_reward": -5})))
+    assert found.name == "merge-v1(collision_reward=-5)"
+    assert found.task != identify(make()).task
 
 
 def test_what_leaves_the_score_alone_is_method():

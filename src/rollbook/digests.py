@@ -208,6 +208,8 @@ class _Values:
             return sorted((self.of(item) for item in value), key=json.dumps)
         if hasattr(type(value), "tolist"):
             return self._array(value)
+        if type(value).__name__ == "DataFrame" and getattr(value, "size", 0) > MAX_ITEMS:
+            return {self._key(name): self._array(column) for name, column in value.items()}
         if isinstance(value, argparse.Namespace | SimpleNamespace):
             return self.of(vars(value))
         if dataclasses.is_dataclass(value):

@@ -8,18 +8,21 @@ import ast
 import dis
 import functools
 import inspect
+import math
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from rollbook.sources import (
     DEFINITIONS,
     called_name,
     code_of,
+    is_pure,
     is_users_file,
     last_name,
     nested_codes,
@@ -30,6 +33,7 @@ from rollbook.sources import (
 
 Names = frozenset[str]
 VOLATILE = "?"  # Among the sources of a value that differs from one run to the next.
+FILE = "<file>"  # Among the sources of a value that was read from a file.
 CONSTRUCTORS = "__init__", "__post_init__"
 _SEED = re.compile(
     r"_*((env|random|np|numpy|torch|base|global|run)_)?(seeds?|rng)|_*np_random(_seed)?|random_state",
@@ -42,6 +46,7 @@ _VOLATILE_NAMES = {
     *("tempfile", "mkdtemp", "getpid", "getcwd", "cwd", "socket", "cpu_count", "is_available"),
     *("environ", "getenv", "gethostname"),
 }
+_READS = re.compile(r"open|(safe_|im)?(load|read)(txt|lines?|mat|_[a-z]+)?|genfromtxt|fromfile")
 _MUTATORS = {
     *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "fill"),
     *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate"),
@@ -49,6 +54,7 @@ _MUTATORS = {
 _MUTATE_THEIR_ARGUMENT = {"next", "shuffle", "copyto", "heappush", "heappop"}
 _CONVERSIONS = {"float", "int", "bool", "str", "tuple", "list", "dict", "array", "asarray"}
 _CONVERSIONS |= {"float32", "float64", "copy", "deepcopy", "Path"}
+_ARITHMETIC = {ast.Mult: operator.mul, ast.Div: operator.truediv}
 _PLAIN_BASES = {
     "builtins",
     "typing",
@@ -165,7 +171,8 @@ class _Flow:
                     (getattr(node, n) for n in ("test", "iter", "subject") if hasattr(node, n)),
                     None,
                 )
-                inner = context | self._of(head) if head else context
+                heads = [head] if head else getattr(node, "items", ())  # As in `with open(...)`.
+                inner = context.union(*map(self._of, heads))
                 for target, _ in (
                     paired(node.target, node.iter) if isinstance(node, ast.For) else ()
                 ):
@@ -224,8 +231,14 @@ class _Flow:
                 mentions |= read
             elif isinstance(function := self._scope.get(key), FunctionType):
                 mentions |= _mentions_through_calls(function, set())
-        volatile = mentions & (_VOLATILE_NAMES | self.unstable) or any(map(is_seed, mentions))
+        found |= {FILE} if any(map(_READS.fullmatch, mentions)) else set()
+        volatile = draws(mentions) or mentions & self.unstable
         return frozenset(found | {VOLATILE} if volatile else found)
+
+
+def draws(mentions: Iterable[str]) -> bool:
+    """Whether code with these names may give something else in each run."""
+    return any(name in _VOLATILE_NAMES or is_seed(name) for name in mentions)
 
 
 def _mentions_through_calls(function: FunctionType, seen: set[FunctionType]) -> set[str]:
@@ -304,6 +317,20 @@ def reached_effects(kind: type, roots: Names) -> Effects:
     return total
 
 
+@functools.lru_cache(1024)
+def handed_out(kind: type) -> Names:
+    """The attributes that its methods pass on or return, so that other code may change them."""
+    found: list[ast.AST] = []
+    trees = (node_of(code_of(f)) for functions in methods_of(kind).values() for f in functions)
+    for node in (each for tree in trees if tree for each in ast.walk(tree)):
+        if isinstance(node, ast.Call) and not is_pure(ast.Call(node.func, [], [])):
+            found += (*node.args, *(each.value for each in node.keywords))
+        elif isinstance(node, ast.Return) and node.value:
+            whole = node.value.value if isinstance(node.value, ast.Subscript) else node.value
+            found += getattr(whole, "elts", [whole])
+    return frozenset(each.attr for each in found if isinstance(each, ast.Attribute))
+
+
 def public_effects(kind: type) -> Effects:
     public = (name for name in methods_of(kind) if not name.startswith("_"))
     return reached_effects(kind, frozenset([*public, "__call__", "__next__", "__getitem__"]))
@@ -370,5 +397,13 @@ def _note_attributes(
         if isinstance(value, ast.Name) and value.id in parameters and value.id not in flow.values:
             found.kept[name] = value.id
         elif value is not None:
-            with suppress(ValueError, TypeError):
-                found.literals[name] = ast.literal_eval(value)
+            with suppress(ValueError, TypeError, ArithmeticError):
+                found.literals[name] = _literal(value)
+
+
+def _literal(node: ast.AST) -> Any:
+    """`ast.literal_eval`, which also works out the like of `12 * math.pi / 180`."""
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        return _ARITHMETIC[type(node.op)](_literal(node.left), _literal(node.right))
+    is_pi = isinstance(node, ast.Attribute) and _path(node) in (["math", "pi"], ["np", "pi"])
+    return math.pi if is_pi else ast.literal_eval(cast(ast.expr, node))

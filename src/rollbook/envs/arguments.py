@@ -7,15 +7,28 @@ library adds makes no difference. The env is only looked at, and may be in mid-e
 import functools
 import inspect
 import json
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
-from rollbook.digests import JSON, compared_value, is_users_class, json_digest
+from rollbook.digests import JSON, code_digest, compared_value, is_users_class, json_digest
+from rollbook.envs.wrappers import comes_from
 from rollbook.masking import MASK
-from rollbook.mutations import Effects, Names, construction_of, is_seed, methods_of, reached_effects
+from rollbook.mutations import (
+    FILE,
+    Effects,
+    Names,
+    construction_of,
+    draws,
+    handed_out,
+    is_seed,
+    methods_of,
+    reached_effects,
+)
 
 MAX_SHOWN = 200  # A value with more characters is kept as a digest.
 # What Gymnasium and the vector libraries call how an env is batched, drawn, placed or seeded.
@@ -33,6 +46,13 @@ _CALLS = frozenset(
 _PHYSICS = ("opt.gravity", "opt.wind", "opt.timestep", "body_mass", "geom_friction", "geom_size")
 _PHYSICS += ("dof_damping", "actuator_gear")  # type: ignore[assignment]
 _SCALARS = bool, int, float, str, type(None), np.generic
+_HIGHWAY_DISPLAY = {
+    "offscreen_rendering",
+    "real_time_rendering",
+    "render_agent",
+    "show_trajectories",
+}
+_first_seen: dict[int, dict[str, object]] = {}  # By the id of a live env or wrapper.
 
 
 class Arguments(NamedTuple):
@@ -48,7 +68,7 @@ def effects_of_stepping(layer: object, called: Names = frozenset()) -> Effects:
     return reached_effects(kind, _CALLS | called)
 
 
-def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] | None) -> Arguments:
+def arguments_of(layer: Any, above: Effects, declared: Mapping[str, object] | None) -> Arguments:
     """`declared` are the keywords of its constructor, where a record says what they were."""
     kind: type = layer.__class__
     own = getattr(layer, "__dict__", {})
@@ -59,11 +79,21 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
     state = effects.own | above.others
     names = [name for name in own if name not in state and not _is_plumbing(name)]
     kept = {made.kept[name]: own[name] for name in names if name in made.kept}
+    if declared is None and is_users_class(kind):
+        kept = _before_play(layer, effects.own - above.others) | kept
     lost = {name for name in made.defaults.keys() - kept.keys() if not _is_plumbing(name)}
     if trusted is not None:  # A function that a library hands to its own base class is no argument.
         kept = {name: each for name, each in kept.items() if not callable(each)}
     given = _unusual(kind, {**(trusted or {}), **kept})
+    if comes_from(layer, "highway_env") and "config" in own:  # Its users edit this in place.
+        edits = changed_from(layer.default_config(), own["config"])
+        edits = {key: edits[key] for key in sorted(edits.keys() - _HIGHWAY_DISPLAY)}
+        given.pop("config", None)
+        given |= edits
     derived: dict[str, JSON] = {}
+    if is_users_class(kind) and isinstance(layer, gymnasium.Env) and "num_envs" not in own:
+        # In a single env, such as a factory, this is no number of envs.
+        derived |= {n: _brief(own[n], n) for n in {"batch_size"} & own.keys() - state}
     unknown = set() if trusted is not None else set(lost)
     sets_anything = "setattr" in above.mentions | effects.mentions
     for name in names:
@@ -72,17 +102,29 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
             continue
         if type(value).__name__ == "MjModel":
             derived |= _physics(value, above.others | effects.others)
-        elif sources and sources & lost and trusted is None:
+        elif (
+            sources
+            and trusted is None
+            and (sources & lost or (FILE in sources and name in made.by_user))
+        ):
             if _is_data(value):
                 derived[name] = _brief(value, name)
                 unknown -= sources
-        elif not _is_constant(value) or sets_anything:
+        elif sources is None and name in methods_of(kind).keys() - _CALLS:  # It was replaced.
+            code = code_digest(getattr(value, "__func__", value))
+            given |= {name: f"@{code.digest[:8]}"} if code else {}
+        elif sets_anything:
             continue
         elif name in made.literals or (sources is None and name in effects.mentions):
             usual = made.literals.get(name, getattr(kind, name, inspect.Parameter.empty))
-            if _is_constant(usual) or is_users_class(kind):
-                given |= {} if _same(value, usual) else {name: _brief(value, name)}
-        elif name in made.by_user and not sources:  # It was read from a file or a variable.
+            is_setting = _is_constant(value) and (_is_constant(usual) or is_users_class(kind))
+            # One that begins empty is a cache or a log.
+            is_table = isinstance(usual, dict | list) and usual and name in effects.mentions
+            if (is_setting or (is_table and name not in handed_out(kind))) and not _same(
+                value, usual
+            ):
+                given[name] = _brief(value, name)
+        elif name in made.by_user and not sources and _is_constant(value):  # From a variable.
             derived[name] = _brief(value, name)
     takes_any = unknown & made.catch_alls
     unseen = {
@@ -94,6 +136,26 @@ def arguments_of(layer: object, above: Effects, declared: Mapping[str, object] |
     inherited = (made.defaults.keys() - _parameters(kind).keys()) | made.rebound
     inherited -= set(declared or ())
     return Arguments(dict(sorted(given.items())), derived, frozenset(unknown), frozenset(inherited))
+
+
+def _before_play(layer: object, state: Names) -> dict[str, object]:
+    """The arguments that it changes as it plays, if it had not played when it was first seen."""
+    kind: type = layer.__class__
+    made, own = construction_of(kind), getattr(layer, "__dict__", {})
+    resets = reached_effects(kind, frozenset(["reset"]))
+    redrawn = resets.own if draws(resets.mentions - {"seed"}) else frozenset()
+    names = (state - redrawn) & made.kept.keys() & own.keys()
+    if names and id(layer) not in _first_seen:
+        has_played = any(
+            not _same(own[name], made.literals[name])
+            if name in made.literals
+            else name not in made.sources and name not in made.kept
+            for name in (state | {"_np_random"}) & own.keys()
+        )
+        weakref.finalize(layer, _first_seen.pop, id(layer), None)
+        values = {made.kept[name]: own[name] for name in names if _is_constant(own[name])}
+        _first_seen[id(layer)] = {} if has_played else values
+    return _first_seen.get(id(layer), {})
 
 
 def is_reached_into(env: Any, mentions: Names) -> bool:

@@ -112,7 +112,11 @@ class EnvIdentity:
         if self.name != other.name:
             return f"the env {self.name}, not {other.name}"
         if self.method != other.method:
-            ours, theirs = (listed(env.method or ["no wrappers"]) for env in (self, other))
+            shared = set(self.method) & set(other.method)
+            if shared in (set(self.method), set(other.method)):
+                shared = set()
+            own = ([each for each in env.method if each not in shared] for env in (self, other))
+            ours, theirs = (listed(each or ["no wrappers"], len(each) or 1) for each in own)
             return f"{self.name} under {ours}, not {theirs}"
         keys = (k for k in _TASK_KEYS if self.description.get(k) != other.description.get(k))
         words = {"made_by": "code that makes it", "task_wrappers": "wrappers"}
@@ -220,7 +224,8 @@ def _layers(env: Any) -> Iterator[Any]:
         *(["aec_env", "par_env"] * comes_from(base, "pettingzoo", "supersuit")),
         *(["base_env", "_env"] * comes_from(base, "torchrl")),
         *(["_env"] * comes_from(base, "gymnax", "rollbook")),
-        *("driver_env", "pool"),
+        *(["driver_env"] * ("envs" not in own)),
+        "pool",
     ]
     for name in names:
         inner = own.get(name, own.get("_modules", {}).get(name))
@@ -233,8 +238,8 @@ def _members_of(batch: Any, known: Known, above: Effects) -> list[Description] |
     """None for an env that is not made of others."""
     own = getattr(batch, "__dict__", {})
     describe = functools.partial(_describe, known, above=above)
-    if comes_from(batch, "supersuit", "torchrl") and (
-        envs := own.get("vec_envs") or own.get("_envs")
+    if comes_from(batch, "supersuit", "torchrl", "pufferlib") and (
+        envs := own.get("vec_envs") or own.get("_envs") or own.get("envs")
     ):
         return [found for env in envs for found in describe(env)]
     if "num_envs" not in own or (sub_envs := SubEnvs.of(batch)) is None:

@@ -42,6 +42,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--seed", default=1)
 rng, lr, token = np.random.default_rng(2), 0.01, "hf_abcdefghijABCDEFGHIJ0123"
 path = "runs/first"
+options = dict(cuda=True, wandb_project="mine", log_interval=10, start_time=9)
 def main(total_timesteps=100, env="CartPole-v1"):
     return lambda: Run(path, resume=False), helper.gain(lr)
 main()
@@ -108,6 +109,14 @@ def test_a_function_is_known_by_what_it_reaches(edit, matters, project):
         (("main()\n", "import os\nmain()  # Go.\nprint(f'{lr}')\n"), []),
         (("return 2", "return 5"), []),
         (('"data/easy"', '"data/hard"'), ["the script"]),
+        (
+            (
+                'True, wandb_project="mine", log_interval=10',
+                'False, wandb_project="a", log_interval=1',
+            ),
+            [],
+        ),
+        (("start_time=9", "start_time=8"), ["the script"]),
         (("0.01", "0.02"), ["the script"]),
         (("main()\n", "print(main(), main())\n"), ["the script"]),
         (("x + 1", "x - 1"), ["helper.py"]),
@@ -123,11 +132,17 @@ def test_a_script_is_known_by_what_it_does(edit, edited, project):
     assert [name for name in before if before[name] != after[name]] == edited
 
 
+def test_a_script_that_is_too_deep_to_read_is_known_by_its_text(project):
+    folders = [project(("0.01", "+".join(n * 600)), train=SCRIPT, helper=HELPER) for n in "12"]
+    found = [runpy.run_path(str(each / "train.py"), run_name="__main__") for each in folders]
+    assert len({each["found"]["the script"] for each in found}) == 2
+
+
 def test_digests_are_the_same_on_every_python(project):
     folder = project(mine=MINE, train=SCRIPT, helper=HELPER)
     found = runpy.run_path(str(folder / "train.py"), run_name="__main__")["found"]
     found = found["the script"], code_digest(__import__("mine").algorithm).digest
-    assert found == ("8bcc9f8a77caaa44", "5d52d59c7f6a592a")
+    assert found == ("65381183fed6dd5d", "5d52d59c7f6a592a")
 
 
 @pytest.mark.parametrize("edit", [("x + 1", "x * 1000"), ("STEP = 1", "STEP = 1000")])

@@ -62,8 +62,8 @@ def ignore_the_script(patch):
 
 
 def bookkeeping_by_name(patch):
-    words, by_evidence = run_pairs.SETTINGS[1:], run_identity._is_bookkeeping
-    patch.setattr(run_identity, "_is_bookkeeping", lambda k, *a: k in words or by_evidence(k, *a))
+    words, by_evidence = run_pairs.SETTINGS[1:], run_identity.is_bookkeeping
+    patch.setattr(run_identity, "is_bookkeeping", lambda k, *a: k in words or by_evidence(k, *a))
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,7 @@ def of(config, code=NEW, envs=()):
         ("output", ["tanh", "linear"]),
         ("columns", [6, 7]),
         ("num_seeds", [1, 50]),
+        ("exp_name", ["ppo_seed1", "ppo_seed2"]),
         ("fixed_seed", [True, False]),
         ("device", ["arm", "gripper"]),
         ("checkpoint", ["pretrained/a.pt", "pretrained/b.pt"]),
@@ -123,6 +124,7 @@ def test_a_setting_is_not_bookkeeping_for_its_name_alone(key, values):
     [
         lambda n: {"seed": n, "env": {"seed": n}, "torch_seed": n},
         lambda n: {"track": n == 1, "wandb_project_name": f"p{n}", "capture_video": n == 1},
+        lambda n: {"seed": n, "exp_name": ["ppo", "ppo_seed2"][n - 1], "tag": f"a-seed={n}"},
         lambda n: {"rank": n, "world_size": 4, "device": f"cuda:{n}"},
         lambda n: {"api_key": f"secret-{n}", "db": f"postgres://me:password{n}@host/db"},
         lambda n: {"data": f"/home/user{n}/data", "model": f"C:\\users\\{n}\\model.xml"},

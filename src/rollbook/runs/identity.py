@@ -7,13 +7,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from rollbook.digests import JSON, code_digest, file_digest, short_paths, stored_value
 from rollbook.envs.identity import EnvIdentity
 from rollbook.episodes.columns import encodable
 from rollbook.masking import is_masked, masked
+from rollbook.runs.bookkeeping import ENV_ARGUMENT, is_bookkeeping, without_seed
 from rollbook.runs.script import BUDGET_LITERALS, ENV_LITERALS, git_commit, script_digests
 from rollbook.settings import ENV_SETTINGS, FIELDS, Settings, applies
 from rollbook.text import listed, printable
@@ -32,32 +33,10 @@ _OWN_BOOKKEEPING = {
     *("eval_every", "eval_episodes", "eval_envs", "target_return", "given"),
 }
 _EARLIER_INTEGRATIONS = {"num_timesteps", "enable_env_runner_and_connector_v2"}
-_ENV_ARGUMENT = re.compile(r"(^|\.)env_(kwargs|config|args)\.")
 _BUDGET = re.compile(
     r"(.*\.)?((total|max|num|n)_)?(env_)?(time)?(steps|frames|episodes|iterations|updates)"
 )
 _NOT_A_BUDGET = re.compile(r"(.*\.)?(n|num|max)_steps")  # A rollout's or an episode's length.
-_OUTPUTS = r"(out|output|log|logs|logging|save|run|exp|work|checkpoint|ckpt|video|results?|tb)"
-_TEXT, _NUMBER, _FLAG = (str,), (int, float), (bool,)
-# In other trainers' configs, a key is bookkeeping only if its value is of the kind that fits. So
-# `log_dir="logs"` is, and `log_std=-1` and `progress=0.5` are not. Each matches a key's last part.
-_BOOKKEEPING = [
-    (re.compile(pattern, re.IGNORECASE), kinds)
-    for pattern, kinds in (
-        (r"(.*_)?seed", (int, str, list)),
-        (r"seeds", (list,)),
-        (rf"{_OUTPUTS}_?(dir|directory|path|folder|file|root)", _TEXT),
-        (r"(run|job|trial|slurm_job)_(name|id)|hostname|hf_entity|ray_address", (str, int)),
-        (r"timestamp|start_time", (str, int, float)),
-        (r"(log|print|save|checkpoint|video|eval)_(every|interval|freq|frequency)", _NUMBER),
-        (r"(n_|num_)?eval_episodes|local_rank", (int,)),
-        (r"verbose|quiet|progress_bar|capture_video|save_video|(save|upload)_model", (bool, int)),
-        (r"progress|resume|(use_|no_)?cuda", _FLAG),
-    )
-]
-_TRACKERS = re.compile(r"(^|[._])(wandb|mlflow|tensorboard)($|[._])", re.IGNORECASE)
-_DEVICE = re.compile(r"auto|(cpu|cuda|gpu|mps|tpu)(:\d+)?")
-_PLACE = re.compile(rf"{_OUTPUTS}|path|dir|folder|name|id|tag")
 _RESUMES = re.compile(r"(.*[._])?(resume|restore|load|checkpoint|ckpt)(_\w+)?")
 
 
@@ -236,7 +215,7 @@ def _mattering(config: Config, path: str | None) -> dict[str, JSON]:
     """The settings that can change what a run does. `path` is the run's own, as it was given."""
     if "env_literals" not in config:
         flat = flattened(config)
-        return {key: value for key, value in flat.items() if not _is_bookkeeping(key, flat, path)}
+        return {key: value for key, value in flat.items() if not is_bookkeeping(key, flat, path)}
     # A setting that a later version has added was at its default in an older run.
     usual, algorithm = Settings(), config.get("algorithm")
     defaults = {name: getattr(usual, name) for name in FIELDS if applies(name, algorithm)}
@@ -244,47 +223,13 @@ def _mattering(config: Config, path: str | None) -> dict[str, JSON]:
     return flattened({key: value for key, value in whole.items() if key not in _OWN_BOOKKEEPING})
 
 
-def _is_bookkeeping(key: str, config: Config, path: str | None) -> bool:
-    value, last = config[key], key.rpartition(".")[2]
-    if key in ("env", "algorithm") or _ENV_ARGUMENT.search(key):
-        return False
-    if value is None and _PLACE.fullmatch(key):
-        return True
-    if key.startswith("imported.") or _TRACKERS.search(key):
-        return True
-    for pattern, kinds in _BOOKKEEPING:
-        if pattern.fullmatch(last) and (value is None or type(value) in kinds):
-            return True
-    if last == "track":  # CleanRL's switch for W&B.
-        return isinstance(value, bool) and any(map(_TRACKERS.search, config))
-    if key == "rank":
-        return "world_size" in config or "local_rank" in config
-    if not isinstance(value, str):
-        return False
-    if last.endswith("device"):
-        return bool(_DEVICE.fullmatch(value))
-    return (key, value) == ("resume", "auto") or _is_own_place(last, value, path)
-
-
-def _is_own_place(key: str, value: str, path: str | None) -> bool:
-    """Whether the setting is the run's own path, or a folder around it or a file in it."""
-    value, named_so = value.replace("\\", "/"), bool(_PLACE.fullmatch(key))
-    if path is None:  # An older run does not know its path.
-        return key in ("out", "output") and "/" in value
-    given, own = PurePosixPath(value), PurePosixPath(path.replace("\\", "/"))
-    if "/" in value:
-        return bool(given.name) and (own.is_relative_to(given) or given.is_relative_to(own))
-    # One word may be a choice that the run was named after, as in Run("runs/tanh").
-    return named_so and (given == own or (key in ("name", "id", "tag") and value == own.name))
-
-
 def describes_env(key: str) -> bool:
-    return key.partition(".")[0] in ("env", *ENV_SETTINGS) or bool(_ENV_ARGUMENT.search(key))
+    return key.partition(".")[0] in ("env", *ENV_SETTINGS) or bool(ENV_ARGUMENT.search(key))
 
 
 def flattened(config: Config) -> dict[str, JSON]:
     """Nested keys joined by dots, with the env under `env` and the algorithm under `algorithm`."""
-    flat = dict(_leaves(config, ""))
+    flat = without_seed(dict(_leaves(config, "")))
     named: dict[str, JSON] = {}
     for name, keys in (("algorithm", ALGORITHM_KEYS), ("env", ENV_KEYS)):
         if key := next((key for key in keys if flat.get(key) not in (None, "")), None):

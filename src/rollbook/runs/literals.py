@@ -6,7 +6,7 @@ A literal is known by where it goes, as into `seed=` or the first argument of `R
 
 import ast
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 
@@ -14,6 +14,7 @@ import gymnasium
 
 from rollbook.masking import masked, masked_text
 from rollbook.mutations import is_seed, paired
+from rollbook.runs.bookkeeping import is_bookkeeping
 from rollbook.sources import (
     called_name,
     code_of,
@@ -71,14 +72,25 @@ def blank_bookkeeping(tree: ast.Module, scope: Mapping[str, object]) -> None:
             _blank(value)
     seeds = Counter(v.id for name, v in named if is_seed(name) and isinstance(v, ast.Name))
     reads = _reads(tree)
+    config: dict[str, object] = dict.fromkeys(name.lower() for name, _ in named)
     for name, value in named:
-        if (is_seed(name) or 0 < seeds[name] == reads[name]) and _is_numbers(value):
+        is_repeat = (is_seed(name) or 0 < seeds[name] == reads[name]) and _is_numbers(value)
+        if is_repeat or _is_option(name.lower(), value, config):
             _blank(value)
         elif isinstance(value, ast.Constant) and isinstance(value.value, str):
             value.value = masked({name: value.value})[name]
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             node.value = masked_text(node.value)
+
+
+def _is_option(name: str, value: ast.AST, others: dict[str, object]) -> bool:
+    """Whether it would be bookkeeping in a config. In code, some such names may be an env's."""
+    if not isinstance(value, ast.Constant) or name.endswith(
+        ("seed", "time", "timestamp", "rank", "progress")
+    ):
+        return False
+    return is_bookkeeping(name, ChainMap({name: value.value}, others), None)
 
 
 def take_literals(statement: ast.AST) -> tuple[list[str], list[str]]:

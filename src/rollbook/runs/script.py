@@ -169,18 +169,18 @@ def _read(file: str, module: ModuleType | None, code: CodeType | None, as_script
     known, found = _files.get((file, as_script), (None, None))
     if found is None or not (known is version or (isinstance(known, str) and known == version)):
         tree = parsed(text_of(file)) or ast.Module([], [])
-        imports = imported_files(tree, file)
-        if code and not source_of(code).twin(code):
-            found = _File([_opaque(bytecode_digest(code))], imports)
-        elif module and not code and _is_stale(module, tree):
-            live = code_digest({k: v for k, v in vars(module).items() if not k.startswith("__")})
-            found = _File(
-                [_opaque(live.digest if live else json_digest(_constants(module)))], imports
-            )
-        else:
-            found = _File(
-                list(_statements(tree, getattr(module, "__dict__", {}), as_script)), imports
-            )
+        imports, scope = imported_files(tree, file), getattr(module, "__dict__", {})
+        try:
+            if code and not source_of(code).twin(code):
+                statements = [_opaque(bytecode_digest(code))]
+            elif module and not code and _is_stale(module, tree):
+                live = code_digest({k: v for k, v in scope.items() if not k.startswith("__")})
+                statements = [_opaque(live.digest if live else json_digest(_constants(module)))]
+            else:
+                statements = list(_statements(tree, scope, as_script))
+        except RecursionError:  # As from a generated formula with hundreds of terms.
+            statements = [_opaque(digest_of(text_of(file)))]
+        found = _File(statements, imports)
         _files[file, as_script] = version, found
     return found
 

@@ -92,9 +92,10 @@ class Checkpoint(NamedTuple):
         saved = {name for name in stored if name.startswith("learner.")}
         if differing := sorted(saved.symmetric_difference(names)):
             part = differing[0].partition(".")[2]
-            raise InputError(
-                f"{self.path} had another algorithm or other settings: only one run has {part}"
-            )
+            cause = f"only one of the two runs has {part}"
+            if all(".obs_moments." in name for name in differing):
+                cause = f"it needs normalise_obs={differing[0] in saved}"
+            raise InputError(f"{self.path} had another algorithm or other settings: {cause}")
         for name, array in _named("learner", like):
             if name.endswith(".weights") and array.shape != self.arrays[name].shape:
                 part = name.partition(".")[2]

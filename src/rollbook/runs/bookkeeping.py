@@ -7,19 +7,20 @@ from pathlib import PurePosixPath
 Config = Mapping[str, object]
 ENV_ARGUMENT = re.compile(r"(^|\.)env_(kwargs|config|args)\.")
 _OUTPUTS = r"(out|output|log|logs|logging|save|run|exp|work|checkpoint|ckpt|video|results?|tb)"
+_TASK_PARTS = r"(maze|map|level|layout|world|terrain|task|problem|instance)"
 _TEXT, _NUMBER, _FLAG = (str,), (int, float), (bool,)
 # In other trainers' configs, a key is bookkeeping only if its value is of the kind that fits. So
 # `log_dir="logs"` is, and `log_std=-1` and `progress=0.5` are not. Each matches a key's last part.
 _BOOKKEEPING = [
     (re.compile(pattern, re.IGNORECASE), kinds)
     for pattern, kinds in (
-        (r"(.*_)?seed", (int, str, list)),
+        (rf"(?!(.*_)?{_TASK_PARTS}_seed)(.*_)?seed|random_state", (int, str, list)),
         (r"seeds", (list,)),
         (rf"{_OUTPUTS}_?(dir|directory|path|folder|file|root)", _TEXT),
         (r"(run|job|trial|slurm_job)_(name|id)|hostname|hf_entity|ray_address", (str, int)),
         (r"timestamp|start_time", (str, int, float)),
         (r"(log|print|save|checkpoint|video|eval)_(every|interval|freq|frequency)", _NUMBER),
-        (r"(n_|num_)?eval_episodes|local_rank", (int,)),
+        (r"(n_|num_)?eval_episodes|local_rank|pid|device|(gpu|device)_(id|index)", (int,)),
         (r"verbose|quiet|progress_bar|capture_video|save_video|(save|upload)_model", (bool, int)),
         (r"progress|resume|(use_|no_)?cuda", _FLAG),
     )

@@ -87,7 +87,7 @@ def blank_bookkeeping(tree: ast.Module, scope: Mapping[str, object]) -> None:
 def _is_option(name: str, value: ast.AST, others: dict[str, object]) -> bool:
     """Whether it would be bookkeeping in a config. In code, some such names may be an env's."""
     if not isinstance(value, ast.Constant) or name.endswith(
-        ("seed", "time", "timestamp", "rank", "progress")
+        ("seed", "time", "timestamp", "rank", "pid", "progress")
     ):
         return False
     return is_bookkeeping(name, ChainMap({name: value.value}, others), None)

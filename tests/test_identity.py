@@ -155,6 +155,11 @@ def test_files_of_one_name_are_compared_by_what_they_hold():
     assert [bool(found[0].differences(each)) for each in found] == [False, False, True]
 
 
+def test_code_in_place_of_other_code_differs_and_more_code_does_not():
+    a, b, both = (of({}, {"digests": dict.fromkeys(names, "1")}) for names in ("a", "b", "ab"))
+    assert (a.differences(b), a.differences(both)) == (["other code in a and b"], [])
+
+
 def test_what_an_older_run_does_not_know_is_no_difference():
     old = of({"algorithm": "PPO", "gamma": 0.99, "num_timesteps": 0}, None)
     settings = {"algorithm": "PPO", "gamma": 0.99, "clip_range": 0.2}

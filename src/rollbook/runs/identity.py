@@ -37,6 +37,7 @@ _BUDGET = re.compile(
     r"(.*\.)?((total|max|num|n)_)?(env_)?(time)?(steps|frames|episodes|iterations|updates)"
 )
 _NOT_A_BUDGET = re.compile(r"(.*\.)?(n|num|max)_steps")  # A rollout's or an episode's length.
+_FILE_OF = "the file of "
 _RESUMES = re.compile(r"(.*[._])?(resume|restore|load|checkpoint|ckpt)(_\w+)?")
 
 
@@ -99,8 +100,12 @@ class Identity:
         return key in self.settings and (key in other.settings or not with_counters)
 
     def _unequal_code(self, other: "Identity") -> list[str]:
-        theirs = other.code or {}
-        return [name for name, ours in (self.code or {}).items() if theirs.get(name, ours) != ours]
+        """One side may have loaded more. Code that stands in place of other code differs."""
+        ours, theirs = self.code or {}, other.code or {}
+        edited = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+        alone = ours.keys() ^ theirs.keys()
+        alone -= {ENV_LITERALS, BUDGET_LITERALS, *(n for n in alone if n.startswith(_FILE_OF))}
+        return edited + (sorted(alone) if alone & ours.keys() and alone & theirs.keys() else [])
 
 
 def _contradict(key: str, ours: str, theirs: str) -> bool:
@@ -135,7 +140,7 @@ def describe_code(code: Sequence[object] | None, config: Config | None = None) -
             files += found.files
     for key, value in _mattering(config or {}, None).items():
         if isinstance(value, str) and Path(value).is_absolute() and (digest := file_digest(value)):
-            digests[f"the file of {key}"] = digest
+            digests[_FILE_OF + key] = digest
     return {"digests": dict(digests), "commit": git_commit(files, digests)}
 
 
@@ -192,7 +197,7 @@ def _as_continued(now: Identity, before: Identity, *, has_config: bool) -> Ident
 
     settings = {k: v for k, v in now.settings.items() if not names_a_checkpoint(k)}
     settings |= {k: v for k, v in before.settings.items() if names_a_checkpoint(k)}
-    given = {f"the file of {key}" for key in now.settings if names_a_checkpoint(key)}
+    given = {_FILE_OF + key for key in now.settings if names_a_checkpoint(key)}
     code = now.code and {name: each for name, each in now.code.items() if name not in given}
     return replace(now, settings=settings, code=code)
 

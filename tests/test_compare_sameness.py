@@ -140,7 +140,7 @@ def test_a_path_inside_a_setting_is_shown_by_its_short_name():
 
 def test_folders_that_are_pooled_by_their_names_alone_are_named():
     for kind in ("expert", "random"):
-        make_run(f"runs/{kind}", [1], data=f"/data/{kind}/train")
+        make_run(f"runs/{kind}", [1], data=f"/data/{kind}/episodes")
     assert "If they do not, use --group-by data." in notes("runs")
     assert len(groups("runs", group_by="data")) == 2
 

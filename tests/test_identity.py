@@ -106,6 +106,7 @@ def of(config, code=NEW, envs=()):
         ("columns", [6, 7]),
         ("num_seeds", [1, 50]),
         ("maze_seed", [1, 2]),
+        ("data", ["/data/expert/train", "/data/random/train"]),
         ("exp_name", ["ppo_seed1", "ppo_seed2"]),
         ("fixed_seed", [True, False]),
         ("device", ["arm", "gripper"]),

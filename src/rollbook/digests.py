@@ -55,6 +55,7 @@ MAX_ITEMS = 1000  # An array with more is stored as a digest.
 SAMPLE_BYTES = 1 << 20
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _ABSOLUTE = re.compile(r"(?:[A-Za-z]:[\\/]|[\\/]|~/)(?:[^\\/\n(]*[\\/])+(?=[^\\/])")
+_SPLITS = {"train", "test", "val", "valid", "validation", "eval"}  # Every data set has these.
 # Members of a class that count only if another of its methods names them.
 _INCIDENTAL = {"render", "close", "__repr__", "__str__", "__del__"}
 _NOT_BEHAVIOUR = {"metadata", "render_mode", "spec", "_abc_impl"}
@@ -132,7 +133,10 @@ def short_paths(value: JSON) -> JSON:
     parts = re.split(r"[\\/]", folders[0])
     # Every run has a `checkpoints/best`, so that is known by its run's name.
     kept = parts[-3:] if parts[-2] == "checkpoints" else []
-    return "/".join(kept) + value[folders.end() :]
+    last = value[folders.end() :]
+    if not kept and last.rstrip("\\/") in _SPLITS:
+        kept = parts[-2:]
+    return "/".join(kept) + last
 
 
 def is_users_class(kind: type) -> bool:

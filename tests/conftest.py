@@ -17,9 +17,11 @@ atexit.register(shutil.rmtree, os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 # Slow files that do not depend on the pins. `make test` gives each to one environment with JAX.
 SHARES = {
-    "latest": "export off_policy on_policy pools project ranks reopening replay resume sweeps "
-    "torchrl train trainers values video stored trust eval summary_writer env_state eval_envs "
-    "same_run identity sb3_runs sb3_evaluation",
+    "latest": "cli code_digests compare compare_caveats compare_sameness doctor durability "
+    "env_state eval eval_envs export identity import_events import_formats import_guesses "
+    "import_tables off_policy on_policy pools project ranks reopening replay resume run same_run "
+    "sb3_evaluation sb3_runs show stored summary_writer sweeps torchrl train trainers trust "
+    "values video",
     "pinned": "algorithms",
 }
 

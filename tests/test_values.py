@@ -77,7 +77,7 @@ def test_a_stored_actor_that_read_both_parts_goes_on_reading_them(command):
     shutil.copytree(STORED / "privileged", "run")
     both = ["obs.privileged_state", "obs.state"]
     assert list(rb.export("run").inputs) == both
-    assert command("eval", "run", "--episodes", 2)[0] == 0
+    assert command("eval", "run", "--episodes", 2, "--trust-code")[0] == 0
     result = rb.resume("run", steps=128)
     assert (result.resumed_at, result.steps) == (64, 128)
     assert list(rb.export("run").inputs) == both

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,9 @@ def wandb(monkeypatch):
     # A running service keeps the folder of its first use.
     monkeypatch.setattr(wandb.setup().settings, "root_dir", str(Path.cwd()))
     monkeypatch.setattr(wandb.setup().settings, "x_disable_stats", True)
+    # Writers that other tests have left open are not this script's.
+    earlier, threads = set(threading.enumerate()[1:]), threading.enumerate
+    monkeypatch.setattr(threading, "enumerate", lambda: [t for t in threads() if t not in earlier])
     yield wandb
     wandb.finish()
     wandb.tensorboard.unpatch()

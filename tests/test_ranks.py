@@ -148,6 +148,17 @@ def test_rank_0s_sinks_get_all_ranks_rows_as_they_come_and_each_once():
     assert noted == pd.read_csv("run/csv/episodes.csv").step.tolist() == list(range(8))
 
 
+def test_what_ranks_log_at_one_step_is_in_their_order_wherever_commits_fall():
+    runs = ranks()
+    for run in runs:
+        run.tracker(1).step(1, True, False)
+        if run.rank == 0:
+            run.flush()
+        run.log({"loss": run.rank})
+    close(runs)
+    assert pd.read_parquet("run/scalars").value.tolist() == [0, 1]
+
+
 def test_a_rank_may_come_after_another_has_gone():
     for resume in (None, True):
         for rank, status in ((1, "failed"), (0, "finished")):

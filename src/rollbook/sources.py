@@ -14,6 +14,7 @@ import functools
 import hashlib
 import importlib.util
 import linecache
+import re
 import sys
 import sysconfig
 import warnings
@@ -31,6 +32,7 @@ _IGNORED_FIELDS |= {"annotation", "simple"}
 _PURE_CALLS = {"len", "str", "repr", "round", "int", "float", "sum", "min", "max", "abs"}
 _PURE_CALLS |= {"mean", "std", "item", "format", "join", "summary", "time", "perf_counter"}
 _PURE_CALLS |= {"isinstance", "isnan", "isfinite", "any", "all", "contains", "exists"}
+_INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 # Files of Python, of installed libraries and of Rollbook itself are not the user's.
 _LIBRARY_FOLDERS = [
     Path(folder).resolve()
@@ -52,9 +54,10 @@ def is_users_file(file: str) -> bool:
     """True also for code with no file, such as a notebook's."""
     if file.startswith("<"):
         return not file.startswith(("<frozen", "<attrs", "<__array"))
+    if _INSTALLED.search(file):  # Most are, and resolving a path is slow.
+        return False
     path = Path(file).resolve()
-    installed = {"site-packages", "dist-packages"} & {*path.parts, *Path(file).parts}
-    return not installed and not any(map(path.is_relative_to, _LIBRARY_FOLDERS))
+    return not _INSTALLED.search(str(path)) and not any(map(path.is_relative_to, _LIBRARY_FOLDERS))
 
 
 def is_users_module(name: str | None) -> bool:

@@ -305,7 +305,9 @@ def _told_apart(setups: list[Setup]) -> Iterator[tuple[Parts, list[Setup]]]:
         is_name = all(map(_is_name, values))
         # What an older run or an import lacks says nothing of how it was run.
         lacking = any(key not in setup.facts for setup in setups)
-        rank = key != "imported", key == "variant", lacking, key.startswith(CODE)
+        recording = [setup for setup in setups if setup.runs[0].identity.code is not None]
+        same_where_known = lacking and _cells(recording, key) == len({s.env for s in recording})
+        rank = key != "imported", key == "variant", lacking, same_where_known, key.startswith(CODE)
         return *rank, key in BUDGET_KEYS, not is_name, -_cells(setups, key), len(values)
 
     if not (keys := _differing(setups)):

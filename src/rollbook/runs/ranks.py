@@ -12,7 +12,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollbook.episodes.table import NEVER, Array
 from rollbook.runs.journal import Chunk
@@ -87,7 +86,8 @@ class SharedClock:
 
 def _shifted(table: str, part: pa.Table, envs: int) -> pa.Table:
     if envs and table == "envs":  # An evaluation's env has no number.
-        return with_columns(part, env=pc.add(part["env"], envs))
+        numbers = [None if each is None else each + envs for each in part["env"].to_pylist()]
+        return with_columns(part, env=pa.array(numbers, pa.int64()))
     if not envs or table not in ("episodes", "excluded"):
         return part
     return with_columns(part, env=part["env"].to_numpy() + envs * is_training(table, part))
@@ -179,7 +179,11 @@ class Merge:
                 continue
             self._latest[rank] = chunk.state
             step, width = chunk.state.step, _width(self._states[rank])
-            due = {n: -(-ticks_needed(n, part, step) // width) for n, part in chunk.tables.items()}
+            # A rank that has reached a step may still log there, so such rows wait for the next.
+            due = {
+                name: -(-ticks_needed(name, part, step) // width) + ~is_training(name, part) / 2
+                for name, part in chunk.tables.items()
+            }
             yield Delivery(step // width, chunk.tables, due)
 
 

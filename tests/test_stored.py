@@ -108,11 +108,16 @@ def test_a_crashed_run_of_two_ranks_goes_back_to_its_states(key):
 TRAINERS = [*storing.TRAINED, "sb3"]
 
 
-@pytest.mark.parametrize("key", runs(slow=TRAINERS, needing=TRAINERS))
+def can_be_made_again(key):
+    """From format 2 on, a script's run is also known by that script."""
+    return key.startswith("format-1") or Path(key).name in storing.TRAINED
+
+
+@pytest.mark.parametrize(
+    "key", [p for p in runs(slow=TRAINERS, needing=TRAINERS) if can_be_made_again(*p.values)]
+)
 def test_a_stored_run_pools_with_a_new_one_of_the_same_thing(key):
     name = copied(key)
-    if name not in storing.TRAINED and not key.startswith("format-1"):
-        pytest.skip("it is also known by the script that made it")
     if name == "qdagger":
         copied(Path(key).with_name("dqn"))
     storing.RECIPES[name]("new", 1)

@@ -160,7 +160,11 @@ ENDINGS = {
     "thread": (f"def main(): {OPEN}\nThread(target=main).start()", "finished"),
     "in_thread": (f"def main(): {OPEN}; 1 / 0\nThread(target=main).start()", "interrupted"),
     "child": (f"def main(): {OPEN}\nProcess(target=main).start()", "finished"),
-    "in_child": (f"def main(): {OPEN}; 1 / 0\nProcess(target=main).start()", "failed"),
+    # Newer Pythons have forgotten the child's exception by the time that its run is closed.
+    "in_child": (
+        f"def main(): {OPEN}; 1 / 0\nProcess(target=main).start()",
+        "failed" if sys.version_info < (3, 13) else "interrupted",
+    ),
 }
 EACH_IN_A_FORK = """
 import atexit, os

@@ -193,8 +193,9 @@ def _result(returned: list[_Call]) -> object:
             break
         if before.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             return before.argval
-        if before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            return call.frame.f_locals.get(before.argval)
+        if "LOAD_FAST" in before.opname or before.opname == "LOAD_DEREF":
+            name = before.argval  # From Python 3.13, one instruction may name two variables.
+            return call.frame.f_locals.get(name[-1] if isinstance(name, tuple) else name)
         if not before.offset <= call.offset < last.offset:  # Unless it is `return train()`.
             break
     return None

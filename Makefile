@@ -16,6 +16,8 @@ demo: $(VENVS)/demo/ready
 
 test: lint system-packages $(TESTED:%=$(VENVS)/%/ready)
 	$(if $(filter cleanrl,$(TESTED)),,@echo "There is no Python 3.10, so EnvPool 0.6 is not tested.")
+	@# Where Python writes no bytecode, each of the tests' many processes would compile it all.
+	$(LATEST)/python -m compileall -q src
 	$(LATEST)/python tests/everywhere.py $(TESTED:%=$(VENVS)/%)
 
 lint: $(VENVS)/latest/ready

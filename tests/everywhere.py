@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
-# Two runs share two cores, so spinning threads would only take time from the other.
+# The runs share two cores, so spinning threads would only take time from the others.
 ENV = os.environ | {"ROLLBOOK_SHARED_TESTS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -34,7 +34,7 @@ def outcome(case):
 
 
 def main(environments):
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(3) as pool:  # The short ones fill the waits of the two long ones.
         statuses, outcomes = zip(*pool.map(run, environments), strict=True)
     results = [item for each in outcomes for item in each.items()]
     ran = {test for test, result in results if result != "skipped"}

@@ -134,7 +134,7 @@ def test_a_run_can_start_from_another_runs_weights():
     assert second.policy.params.normaliser.count == 256
     with pytest.raises(rb.InputError, match=r"layers \(8,\).*layers \(4,\)"):
         small(Target, init_from=first.path, hidden=4, out="new")
-    with pytest.raises(rb.InputError, match="obs_moments"):
+    with pytest.raises(rb.InputError, match="it needs normalise_obs=True"):
         small(Target, init_from=first.path, normalise_obs=False, out="new")
     assert not Path("new").exists()
 
